@@ -1,0 +1,1 @@
+"""Learn, debug and fuse in-place operations in PyTorch autograd."""

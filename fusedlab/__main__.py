@@ -1,0 +1,5 @@
+import sys
+
+from fusedlab.cli import main
+
+sys.exit(main())

@@ -1,0 +1,14 @@
+"""The `fusedlab` command. Each subcommand is a module with `register(subparsers)`."""
+
+import argparse
+from collections.abc import Sequence
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status."""
+    parser = argparse.ArgumentParser(prog="fusedlab")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in ():
+        command.register(subparsers)
+    arguments = parser.parse_args(argv)
+    return arguments.run(arguments)

@@ -1,0 +1,1 @@
+"""Panels and exercises for the notebooks."""
