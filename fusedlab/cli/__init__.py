@@ -3,12 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
+from fusedlab.cli import bench
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
     parser = argparse.ArgumentParser(prog="fusedlab")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in ():
+    for command in (bench,):
         command.register(subparsers)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)

@@ -1,0 +1,89 @@
+"""The suites for the fused ops: forward plus backward, against their rivals."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedlab.bench.layer import Layer, P, time_layers, variants
+from fusedlab.bench.table import Cell, Table
+from fusedlab.bench.timing import interleaved
+from fusedlab.functional import act_dropout
+from fusedlab.nn import HalfReLU
+from fusedlab.ops.activations import ACTIVATIONS
+from fusedlab.ops.checks import DTYPES
+
+
+def relu(device: str, seconds: float) -> Table:
+    dtype, powers = (torch.float32, (12, 16, 20, 22, 24))
+    if device == "cuda":
+        dtype, powers = (torch.bfloat16, (12, 20, 24, 26, 28))
+    rows: list[tuple[Cell, ...]] = []
+    for power in powers:
+        layers = variants("relu", device, with_compile=True)
+        times = time_layers(layers, (2**power,), dtype, device, seconds)
+        fused, by_compiler = times["fused"], times.get("torch.compile")
+        ratios = (times["eager"] / fused, by_compiler and by_compiler / fused)
+        # Two reads, two writes and twice one bit, against a copy's one read and one write.
+        copies = 2 + 1 / (8 * dtype.itemsize)
+        share = 100 * copies * _copy_time(2**power, dtype, device, seconds / 4) / fused
+        rows.append((f"2^{power}", fused * 1e6, *ratios, fused / times["floor"], share))
+    columns = ("elements", "fused µs", "eager ÷ fused", "torch.compile ÷ fused", "fused ÷ floor")
+    return Table(f"ReLU + dropout, {_name(dtype)}", (*columns, "% of copy bandwidth"), tuple(rows))
+
+
+def family(device: str, seconds: float) -> Table:
+    power = 26 if device == "cuda" else 22
+    rows = []
+    for activation in ACTIVATIONS:
+        layers = variants(activation, device)
+        del layers["floor"]
+        times = [time_layers(layers, (2**power,), dtype, device, seconds / 4) for dtype in DTYPES]
+        rows.append((activation, *(pair["eager"] / pair["fused"] for pair in times)))
+    title = f"Every activation at 2^{power} elements, eager ÷ fused"
+    return Table(title, ("activation", *map(_name, DTYPES)), tuple(rows))
+
+
+def channels(device: str, seconds: float) -> Table:
+    shape = (128, 256, 32, 32) if device == "cuda" else (128, 256, 8, 8)
+    half = shape[1] // 2
+
+    def clone_then_write(x: Tensor) -> Tensor:
+        x = x.clone()
+        x[:, :half].relu_()
+        return x
+
+    def write_slice(x: Tensor) -> Tensor:
+        x[:, :half].relu_()
+        return x
+
+    contests: dict[str, dict[str, Layer]] = {
+        "channelwise ReLU + dropout": {
+            "fused": lambda x: act_dropout(x, "relu", P, inplace=True, channelwise=True),
+            "relu_, dropout2d": lambda x: F.dropout2d(x.relu_(), P),
+            "dropout2d in place, relu_": lambda x: F.dropout2d(x, P, inplace=True).relu_(),
+        },
+        "HalfReLU": {
+            "fused": HalfReLU(inplace=True),
+            "cat": lambda x: torch.cat([x[:, :half].relu(), x[:, half:]], dim=1),
+            "clone, relu_ on the slice": clone_then_write,
+            "relu_ on the slice": write_slice,
+        },
+    }
+    rows = []
+    for name, layers in contests.items():
+        times = time_layers(layers, shape, torch.float32, device, seconds)
+        fused = times.pop("fused")
+        best = min(times, key=times.__getitem__)
+        rows.append((name, fused * 1e6, best, times[best] / fused))
+    columns = ("layer", "fused µs", "best stock form", "stock ÷ fused")
+    return Table(f"Channels of a {'×'.join(map(str, shape))} float32 tensor", columns, tuple(rows))
+
+
+def _copy_time(count: int, dtype: torch.dtype, device: str, seconds: float) -> float:
+    source, target = (torch.ones(count, dtype=dtype, device=device) for _ in range(2))
+    steps = {"copy": lambda: target.copy_(source)}
+    return interleaved(steps, seconds=seconds, device=device)["copy"]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

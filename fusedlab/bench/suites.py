@@ -1,0 +1,29 @@
+"""The suites by name, and the machine that they ran on."""
+
+import platform
+from collections.abc import Callable
+from importlib.metadata import version
+
+import torch
+
+from fusedlab.bench import ops
+from fusedlab.bench.table import Table
+from fusedlab.ops.backends import backend_for
+
+# A suite takes the device, and about how many seconds to spend on each comparison.
+SUITES: dict[str, Callable[[str, float], Table]] = {
+    "relu": ops.relu,
+    "family": ops.family,
+    "channels": ops.channels,
+}
+
+
+def machine(device: str) -> dict[str, str]:
+    backend = backend_for(torch.empty(0, device=device))
+    capability = torch.backends.cpu.get_cpu_capability()
+    cpu = f"{platform.machine()} ({capability}), {torch.get_num_threads()} threads"
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else cpu,
+        "torch": torch.__version__,
+        "back end": backend if backend == "reference" else f"{backend} {version(backend)}",
+    }

@@ -1,0 +1,1 @@
+"""The CPU back end: explicit SIMD, compiled, cached and threaded by Numba."""

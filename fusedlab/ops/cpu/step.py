@@ -1,0 +1,84 @@
+"""What a kernel can reach during one step: its elements, its bits and its random numbers."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from fusedlab.ops.cpu.maths import where
+from fusedlab.ops.cpu.simd import BIT, F16, F32, F64, I16, I32, I64, Vector, load, splat
+from fusedlab.ops.philox import random_words
+
+LANES = 64
+
+# A kernel's arguments. The first five are addresses, and `first` numbers the element at them.
+INTEGERS = ("source", "target", "saved", "draws", "bits", "first", "count", "seed", "threshold")
+FLOATS = ("scale", "unscale", "a", "b")
+
+_STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
+
+
+class Step:
+    """Elements `at` to `at + LANES` of a kernel's operands, as float32 or float64 vectors."""
+
+    def __init__(self, builder: Any, arguments: dict[str, Any], at: Any, dtype: str, noise: str):
+        self._builder, self._arguments, self._at = builder, arguments, at
+        self._dtype, self._noise = dtype, noise
+        numbers = [splat(builder, arguments[name], LANES) for name in FLOATS]
+        if dtype != "float64":
+            numbers = [number.convert("fptrunc", F32) for number in numbers]
+        self.scale, self.unscale, self.a, self.b = numbers
+
+    def read(self, operand: str) -> Vector:
+        kind, size = _STORED[self._dtype]
+        x = load(self._builder, self._address(operand, 8 * size), kind, LANES)
+        if self._dtype == "bfloat16":  # the upper half of a float32
+            return (x.convert("zext", I32) << 16).reinterpret(F32)
+        return x.convert("fpext", F32) if self._dtype == "float16" else x
+
+    def write(self, operand: str, x: Vector) -> None:
+        if self._dtype == "bfloat16":
+            bits = x.reinterpret(I32)
+            nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            x = where(x == x, nearest_even, 0x7FC0).convert("trunc", I16)
+        elif self._dtype == "float16":
+            x = x.convert("fptrunc", F16)
+        x.store(self._address(operand, 8 * _STORED[self._dtype][1]))
+
+    def read_bits(self) -> Vector:
+        return load(self._builder, self._address("bits", 1), I64, 1).reinterpret(BIT, LANES)
+
+    def write_bits(self, flags: Vector) -> None:
+        # With no address, nobody will run backward.
+        with self._builder.if_then(self._builder.icmp_unsigned("!=", self._arguments["bits"], I64(0))):
+            flags.reinterpret(I64, 1).store(self._address("bits", 1))
+
+    def keep(self) -> Vector:
+        """True where dropout keeps the element."""
+        builder = self._builder
+        if self._noise == "none":
+            return splat(builder, BIT(1), LANES)
+        if self._noise == "channel":
+            draws = load(builder, self._address("draws", 16), I16, LANES)
+        else:
+            draws = self.draws()
+        # A threshold of 65536 drops everything, and does not fit in 16 bits.
+        threshold = self._arguments["threshold"]
+        possible = splat(builder, builder.icmp_unsigned("<", threshold, I64(65536)), LANES)
+        return (draws >= splat(builder, builder.trunc(threshold, I16), LANES)) & possible
+
+    def draws(self) -> Vector:
+        """16 random bits an element."""
+        builder, counters = self._builder, LANES // 8
+        first = builder.lshr(builder.add(self._arguments["first"], self._at), I64(3))
+        steps = Vector(builder, ir.Constant(ir.VectorType(I64, counters), list(range(counters))))
+        seed = splat(builder, self._arguments["seed"], counters)
+        w0, w1, w2, w3 = random_words(splat(builder, first, counters) + steps, seed)
+        return (w0 | w1 << 32).interleave(w2 | w3 << 32).reinterpret(I16, LANES)
+
+    def write_draws(self) -> None:
+        self.draws().store(self._address("target", 16))
+
+    def _address(self, operand: str, bits_per_element: int) -> Any:
+        builder = self._builder
+        offset = builder.mul(builder.lshr(self._at, I64(3)), I64(bits_per_element))
+        return builder.add(self._arguments[operand], offset)

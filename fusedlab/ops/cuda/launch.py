@@ -1,0 +1,90 @@
+"""Launch the Triton kernels on the tensor's device and its current stream, with no host sync."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from fusedlab.ops import primitives
+from fusedlab.ops.cuda import maths
+from fusedlab.ops.cuda.kernels import backward_kernel, forward_kernel
+from fusedlab.ops.layout import runs
+from fusedlab.ops.recipe import Recipe
+
+ROWS = 256
+WARPS = 4
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    if triton.knobs.runtime.interpret:
+        return None
+    if device.type != "cuda":
+        return "it needs a CUDA tensor"
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        return "Triton needs compute capability 8.0 or later"
+    return None
+
+
+def forward(
+    source: Tensor,
+    target: Tensor,
+    bits: Tensor | None,
+    seed: Tensor | None,
+    channels: list[int] | None,
+    recipe: Recipe,
+) -> None:
+    rule = recipe.rule
+    numbers = (recipe.threshold, recipe.scale, recipe.a, recipe.b)
+    formulas = (_jit(rule.value), rule.bit and _jit(rule.bit))
+    _launch(forward_kernel, source, target, (bits,), seed, channels, numbers + formulas)
+
+
+def backward(
+    grad: Tensor,
+    target: Tensor,
+    saved: Tensor,
+    seed: Tensor | None,
+    channels: list[int] | None,
+    recipe: Recipe,
+) -> None:
+    rule = recipe.rule
+    kept = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved)
+    rest = (recipe.threshold, recipe.scale, recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
+    _launch(backward_kernel, grad, target, kept, seed, channels, rest)
+
+
+def _launch(
+    kernel: Any,
+    source: Tensor,
+    target: Tensor,
+    saved: tuple[object, ...],
+    seed: Tensor | None,
+    channels: list[int] | None,
+    rest: tuple[object, ...],
+) -> None:
+    count = source.numel()
+    channel_runs = None if channels is None else _flat_runs(source.shape, channels)
+    arguments = (*_operand(source), *_operand(target), *saved, seed, channel_runs, count, *rest)
+    blocks = (count + 8 * ROWS - 1) // (8 * ROWS)
+    with torch.cuda.device(source.get_device()):
+        kernel[(blocks,)](*arguments, ROWS, num_warps=WARPS)
+
+
+def _operand(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    return x, (1, 1) if x.is_contiguous() else _flat_runs(x.shape, x.stride())
+
+
+def _flat_runs(shape: torch.Size, strides: Sequence[int]) -> tuple[int, ...]:
+    *inner, (_, outer_stride) = runs(shape, tuple(strides))
+    # The outermost size is never read. A constant in its place saves Triton a recompilation.
+    return (*(number for run in inner for number in run), 1, outer_stride)
+
+
+@functools.cache
+def _jit(formula: Callable[..., Any]) -> Any:
+    meanings = {name: getattr(maths, name) for name in primitives.NAMES}
+    meanings |= {"tl": triton.language, "Value": triton.language.tensor}
+    return triton.jit(primitives.rebind(formula, meanings))

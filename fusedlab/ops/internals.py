@@ -1,0 +1,36 @@
+"""The private PyTorch APIs that the ops need."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_VIEW_ORIGINS = {
+    "MULTI_OUTPUT_NODE": "is one of several views that one function (split, chunk, unbind) made",
+    "NO_GRAD_MODE": "is a view that was made under no_grad",
+    "INFERENCE_MODE": "is a view that was made in inference mode",
+    "IN_CUSTOM_FUNCTION": "is a view that a custom Function or a backward hook made",
+}
+
+
+def base_of(x: Tensor) -> Tensor | None:
+    return x._base
+
+
+def unwritable_view(view: Tensor) -> str | None:
+    """Why autograd could not follow a write through this view, if it could not."""
+    return _VIEW_ORIGINS.get(torch._C._autograd._get_creation_meta(view).name)
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_batched(x: Tensor) -> bool:
+    """Whether x stands for many gradients at once, as in a vectorised Jacobian."""
+    return not torch._C._has_storage(x)
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, such as fake tensors or a tracer, has to see every op."""
+    return torch._C._len_torch_dispatch_stack() > 0

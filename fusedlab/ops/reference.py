@@ -1,0 +1,100 @@
+"""The back end in plain torch. It runs on any device, and defines what the kernels must compute.
+
+All back ends share one contract. Operands have one shape and any strides, `target` may be `source`,
+and elements are numbered in row-major order. Bit j of byte i of `bits` belongs to element 8i + j.
+A `seed` of None keeps everything. With `channels`, those strides pick an element's random number.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedlab.ops.philox import random_words
+from fusedlab.ops.recipe import Recipe
+
+
+def forward(
+    source: Tensor,
+    target: Tensor,
+    bits: Tensor | None,
+    seed: Tensor | None,
+    channels: list[int] | None,
+    recipe: Recipe,
+) -> None:
+    x = _widen(source)
+    rule, (a, b) = recipe.rule, _arguments(recipe, x)
+    keep = keep_mask(x, seed, channels, recipe)
+    if bits is not None and rule.bit is not None:
+        bits.copy_(_pack(rule.bit(x, a, b) & keep))
+    target.copy_(torch.where(keep, rule.value(x, a, b) * recipe.scale, 0.0))
+
+
+def backward(
+    grad: Tensor,
+    target: Tensor,
+    saved: Tensor,
+    seed: Tensor | None,
+    channels: list[int] | None,
+    recipe: Recipe,
+) -> None:
+    target.copy_(gradient(grad, saved, seed, channels, recipe))
+
+
+def gradient(
+    grad: Tensor, saved: Tensor, seed: Tensor | None, channels: list[int] | None, recipe: Recipe
+) -> Tensor:
+    """The input's gradient, in ops that can be differentiated once more."""
+    g = _widen(grad) * recipe.scale
+    saved = _unpack(saved, g.shape) if recipe.rule.saves == "bit" else _widen(saved) * recipe.unscale
+    result = recipe.rule.gradient(g, saved, *_arguments(recipe, g))
+    return torch.where(keep_mask(g, seed, channels, recipe), result, 0.0).to(grad.dtype)
+
+
+def keep_mask(
+    like: Tensor, seed: Tensor | None, channels: list[int] | None, recipe: Recipe
+) -> Tensor:
+    """True where dropout keeps an element; broadcasts against `like`."""
+    if seed is None:
+        return torch.ones((), dtype=torch.bool, device=like.device)
+    if channels is None:
+        return (draws(like.numel(), seed) >= recipe.threshold).reshape(like.shape)
+    # A stride of 0 marks a dimension that shares its channel's number.
+    shape = [size if stride else 1 for size, stride in zip(like.shape, channels, strict=True)]
+    count = math.prod(shape)
+    numbers = torch.arange(count, device=like.device).as_strided(shape, channels)
+    return (draws(count, seed) >= recipe.threshold)[numbers]
+
+
+def draws(count: int, seed: Tensor) -> Tensor:
+    """The first `count` 16-bit random numbers of a seed."""
+    counter = torch.arange((count + 7) // 8, device=seed.device)
+    halves = [half for word in random_words(counter, seed) for half in (word & 0xFFFF, word >> 16)]
+    numbers = torch.stack([half.int() for half in halves], dim=-1).flatten()
+    # Not a slice, whose bound torch.export cannot prove for a dynamic size.
+    return numbers.as_strided((count,), (1,)) if torch.compiler.is_exporting() else numbers[:count]
+
+
+def _widen(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def _arguments(recipe: Recipe, like: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = (torch.full((), v, dtype=like.dtype, device=like.device) for v in (recipe.a, recipe.b))
+    return a, b
+
+
+def _pack(flags: Tensor) -> Tensor:
+    octets = F.pad(flags.flatten().to(torch.uint8), (0, -flags.numel() % 8)).view(-1, 8)
+    return (octets << _shifts(flags)).sum(dim=1, dtype=torch.uint8)
+
+
+def _unpack(bits: Tensor, shape: Sequence[int]) -> Tensor:
+    flags = (bits.unsqueeze(1) >> _shifts(bits)) & 1
+    return flags.flatten()[: math.prod(shape)].bool().view(tuple(shape))
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device)
