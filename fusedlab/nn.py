@@ -80,7 +80,12 @@ class PartialActivation(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.partial_activation(
-            input, self.activation, self.length, start=self.start, dim=self.dim, inplace=self.inplace
+            input,
+            self.activation,
+            self.length,
+            start=self.start,
+            dim=self.dim,
+            inplace=self.inplace,
         )
 
     def extra_repr(self) -> str:

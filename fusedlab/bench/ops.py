@@ -33,7 +33,7 @@ def relu(device: str, seconds: float) -> Table:
 
 def family(device: str, seconds: float) -> Table:
     power = 26 if device == "cuda" else 22
-    rows = []
+    rows: list[tuple[Cell, ...]] = []
     for activation in ACTIVATIONS:
         layers = variants(activation, device)
         del layers["floor"]

@@ -176,7 +176,9 @@ ACTIVATIONS = {
         Rule("bit", relu_value, gated_gradient, relu_bit, redraws=False),
         output_rule=Rule("output", relu_value, relu_output_gradient, redraws=False),
     ),
-    "relu6": Activation(nn.ReLU6, lambda x, a, b, inplace: F.relu6(x, inplace), _HARDTANH, defaults=(0.0, 6.0)),
+    "relu6": Activation(
+        nn.ReLU6, lambda x, a, b, inplace: F.relu6(x, inplace), _HARDTANH, defaults=(0.0, 6.0)
+    ),
     "hardtanh": Activation(
         nn.Hardtanh,
         lambda x, a, b, inplace: F.hardtanh(x, a, b, inplace),
@@ -200,7 +202,10 @@ ACTIVATIONS = {
         arguments=lambda module: (module.alpha, 1.0),
     ),
     "selu": Activation(
-        nn.SELU, lambda x, a, b, inplace: F.selu(x, inplace), _ELU, defaults=(1.6732632423543772, 1.0507009873554805)
+        nn.SELU,
+        lambda x, a, b, inplace: F.selu(x, inplace),
+        _ELU,
+        defaults=(1.6732632423543772, 1.0507009873554805),
     ),
     "sigmoid": Activation(
         nn.Sigmoid,
@@ -208,7 +213,9 @@ ACTIVATIONS = {
         Rule("output", sigmoid_value, sigmoid_gradient),
     ),
     "tanh": Activation(
-        nn.Tanh, lambda x, a, b, inplace: x.tanh_() if inplace else x.tanh(), Rule("output", tanh_value, tanh_gradient)
+        nn.Tanh,
+        lambda x, a, b, inplace: x.tanh_() if inplace else x.tanh(),
+        Rule("output", tanh_value, tanh_gradient),
     ),
     "gelu": Activation(
         nn.GELU,
@@ -224,7 +231,9 @@ ACTIVATIONS = {
         matches=lambda module: module.approximate == "tanh",
     ),
     "silu": Activation(
-        nn.SiLU, lambda x, a, b, inplace: F.silu(x, inplace), Rule("input", silu_value, silu_gradient)
+        nn.SiLU,
+        lambda x, a, b, inplace: F.silu(x, inplace),
+        Rule("input", silu_value, silu_gradient),
     ),
     "hardswish": Activation(
         nn.Hardswish,

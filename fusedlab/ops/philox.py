@@ -10,7 +10,9 @@ ROUNDS = 7  # the fewest with which its authors saw it pass TestU01's BigCrush
 LOW_32 = 0xFFFFFFFF
 
 
-def philox(counter: tuple[Value, ...], key: tuple[Value, Value], rounds: int = ROUNDS) -> list[Value]:
+def philox(
+    counter: tuple[Value, ...], key: tuple[Value, Value], rounds: int = ROUNDS
+) -> list[Value]:
     """Return four 32-bit words. Works on Python ints and on 64-bit tensors or SIMD vectors."""
     c0, c1, c2, c3 = counter
     k0, k1 = key

@@ -74,8 +74,12 @@ def make_recipe(activation: str | nn.Module, p: float, save: str = "auto") -> Re
             f"{name} with the negative argument {a} hides the input's sign, "
             "so its gradient cannot be computed from its output"
         )
-    if torch.compiler.is_compiling():  # dynamic=True makes floats symbolic, which a Function can't take
-        a, b, p = (torch.fx.experimental.symbolic_shapes.guard_scalar(number) for number in (a, b, p))
+    if (
+        torch.compiler.is_compiling()
+    ):  # dynamic=True makes floats symbolic, which a Function can't take
+        a, b, p = (
+            torch.fx.experimental.symbolic_shapes.guard_scalar(number) for number in (a, b, p)
+        )
     return Recipe(name, rule_name, a, b, float(p))
 
 

@@ -48,7 +48,9 @@ def gradient(
 ) -> Tensor:
     """The input's gradient, in ops that can be differentiated once more."""
     g = _widen(grad) * recipe.scale
-    saved = _unpack(saved, g.shape) if recipe.rule.saves == "bit" else _widen(saved) * recipe.unscale
+    saved = (
+        _unpack(saved, g.shape) if recipe.rule.saves == "bit" else _widen(saved) * recipe.unscale
+    )
     result = recipe.rule.gradient(g, saved, *_arguments(recipe, g))
     return torch.where(keep_mask(g, seed, channels, recipe), result, 0.0).to(grad.dtype)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from html import escape
 
-Cell = str | float | None
+from fusedlab.bench.table import Cell
 
 
 def text_table(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
@@ -11,9 +11,9 @@ def text_table(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     pads = [str.rjust if numeric else str.ljust for numeric in _numeric(columns, rows)]
+    cells = (zip(pads, line, widths, strict=True) for line in lines)
     return "\n".join(
-        "| " + " | ".join(pad(*cell) for pad, *cell in zip(pads, line, widths, strict=True)) + " |"
-        for line in lines
+        "| " + " | ".join(pad(text, width) for pad, text, width in line) + " |" for line in cells
     )
 
 

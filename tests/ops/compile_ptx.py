@@ -1,4 +1,4 @@
-"""Compile the Triton kernels as `launch.py` would call them, with no GPU, and list their accesses."""
+"""Compile the Triton kernels for real GPUs, with no GPU. Run where the interpreter is off."""
 
 import json
 import re

@@ -148,7 +148,9 @@ def test_a_kept_nan_stays_nan(backend, device, dtype, name, save):
 
 
 @pytest.mark.parametrize(("backend", "device"), BACKENDS)
-@pytest.mark.parametrize("name", [n for n in MODULES if n not in ("gelu", "gelu_tanh", "silu", "hardswish")])
+@pytest.mark.parametrize(
+    "name", [n for n in MODULES if n not in ("gelu", "gelu_tanh", "silu", "hardswish")]
+)
 def test_infinities(backend, device, name):
     x = torch.tensor([torch.inf, -torch.inf] * 8, device=device)
     with use_backend(backend):

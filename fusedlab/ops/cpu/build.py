@@ -17,6 +17,7 @@ from fusedlab.ops.cpu.step import FLOATS, INTEGERS, LANES, Step
 from fusedlab.ops.recipe import RULES
 
 SIGNATURE = types.void(*[types.int64] * len(INTEGERS), *[types.float64] * len(FLOATS))
+_in_use: list[object] = []  # callers hold only addresses, so compiled code is never let go
 
 
 def cached(decorator: Callable[..., Any], function: Callable[..., Any], name: str) -> Any:
@@ -24,9 +25,11 @@ def cached(decorator: Callable[..., Any], function: Callable[..., Any], name: st
     # Numba names the entry after the function, and watches only the file that defines it.
     function.__qualname__ = f"{name}_{_source_digest()}"
     try:
-        return decorator(cache=True)(function)
+        compiled = decorator(cache=True)(function)
     except RuntimeError:  # neither the package's folder nor the user's cache can be written
-        return decorator(cache=False)(function)
+        compiled = decorator(cache=False)(function)
+    _in_use.append(compiled)
+    return compiled
 
 
 @functools.cache

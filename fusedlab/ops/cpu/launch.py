@@ -16,7 +16,8 @@ from fusedlab.ops.cpu.step import LANES
 from fusedlab.ops.layout import runs
 from fusedlab.ops.recipe import Recipe
 
-_pack_job = struct.Struct("14q4d").pack  # the fields of walk.JOB
+# The fields of walk.JOB: those that change with each call, then those that do not.
+_pack_operands, _pack_settings = struct.Struct("10q").pack, struct.Struct("4q4d").pack
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -77,31 +78,15 @@ def _run(
         noise = "channel"
         alive += [_channel_draws(source.shape, channels, key), _runs_array(source.shape, channels)]
         addresses[3], layouts[3] = alive[-2].ctypes.data, alive[-1].ctypes.data
-    job = _pack_job(
-        *addresses,
-        *layouts,
-        _kernel_address(direction, recipe.rule_name, source.dtype, noise),
-        source.element_size(),
-        0 if bits is None else bits.data_ptr(),
-        direction == "forward",
-        key,
-        recipe.threshold,
-        recipe.scale,
-        recipe.unscale,
-        recipe.a,
-        recipe.b,
-    )
-    threads.run(job, source.numel())
+    operands = _pack_operands(*addresses, *layouts, 0 if bits is None else bits.data_ptr(), key)
+    threads.run(operands + _settings(direction, recipe, source.dtype, noise), source.numel())
 
 
-@functools.cache
-def _kernel_address(direction: str, rule: str, dtype: torch.dtype, noise: str) -> int:
-    # Two threads may compile at once, and only one result stays in a cache; hold on to both.
-    _compiled.append(compiled := kernel(direction, rule, str(dtype).removeprefix("torch."), noise))
-    return compiled.address
-
-
-_compiled: list[object] = []
+@functools.lru_cache(maxsize=256)
+def _settings(direction: str, recipe: Recipe, dtype: torch.dtype, noise: str) -> bytes:
+    code = kernel(direction, recipe.rule_name, str(dtype).removeprefix("torch."), noise).address
+    integers = (code, dtype.itemsize, direction == "forward", recipe.threshold)
+    return _pack_settings(*integers, recipe.scale, recipe.unscale, recipe.a, recipe.b)
 
 
 def _runs_array(shape: torch.Size, strides: Sequence[int]) -> np.ndarray:

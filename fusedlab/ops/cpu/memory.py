@@ -54,8 +54,14 @@ def copy_items(to: Any, to_stride: int, origin: Any, origin_stride: int, count: 
 def copy(to: int, to_stride: int, origin: int, origin_stride: int, count: int, size: int) -> None:
     """Copy `count` items of `size` bytes. Strides count items."""
     if size == 2:
-        copy_items(pointer(to, np.int16), to_stride, pointer(origin, np.int16), origin_stride, count)
+        copy_items(
+            pointer(to, np.int16), to_stride, pointer(origin, np.int16), origin_stride, count
+        )
     elif size == 4:
-        copy_items(pointer(to, np.int32), to_stride, pointer(origin, np.int32), origin_stride, count)
+        copy_items(
+            pointer(to, np.int32), to_stride, pointer(origin, np.int32), origin_stride, count
+        )
     else:
-        copy_items(pointer(to, np.int64), to_stride, pointer(origin, np.int64), origin_stride, count)
+        copy_items(
+            pointer(to, np.int64), to_stride, pointer(origin, np.int64), origin_stride, count
+        )

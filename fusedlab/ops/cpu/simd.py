@@ -105,6 +105,14 @@ def load(builder: Any, address: Any, kind: Any, lanes: int) -> Vector:
     return Vector(builder, builder.load(pointer, align=1))
 
 
+def prefetch(builder: Any, address: Any) -> None:
+    """Ask for a cache line. The address need not be valid."""
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, I32, I32, I32])
+    intrinsic = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+    builder.call(intrinsic, [pointer, I32(0), I32(3), I32(1)])
+
+
 def splat(builder: Any, scalar: Any, lanes: int) -> Vector:
     single = ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined)
     vector = Vector(builder, builder.insert_element(single, scalar, I32(0)))

@@ -5,10 +5,11 @@ from typing import Any
 from llvmlite import ir
 
 from fusedlab.ops.cpu.maths import where
-from fusedlab.ops.cpu.simd import BIT, F16, F32, F64, I16, I32, I64, Vector, load, splat
+from fusedlab.ops.cpu.simd import BIT, F16, F32, F64, I16, I32, I64, Vector, load, prefetch, splat
 from fusedlab.ops.philox import random_words
 
 LANES = 64
+AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
 
 # A kernel's arguments. The first five are addresses, and `first` numbers the element at them.
 INTEGERS = ("source", "target", "saved", "draws", "bits", "first", "count", "seed", "threshold")
@@ -29,8 +30,7 @@ class Step:
         self.scale, self.unscale, self.a, self.b = numbers
 
     def read(self, operand: str) -> Vector:
-        kind, size = _STORED[self._dtype]
-        x = load(self._builder, self._address(operand, 8 * size), kind, LANES)
+        x = load(self._builder, self._elements(operand), _STORED[self._dtype][0], LANES)
         if self._dtype == "bfloat16":  # the upper half of a float32
             return (x.convert("zext", I32) << 16).reinterpret(F32)
         return x.convert("fpext", F32) if self._dtype == "float16" else x
@@ -42,14 +42,16 @@ class Step:
             x = where(x == x, nearest_even, 0x7FC0).convert("trunc", I16)
         elif self._dtype == "float16":
             x = x.convert("fptrunc", F16)
-        x.store(self._address(operand, 8 * _STORED[self._dtype][1]))
+        x.store(self._elements(operand))
 
     def read_bits(self) -> Vector:
         return load(self._builder, self._address("bits", 1), I64, 1).reinterpret(BIT, LANES)
 
     def write_bits(self, flags: Vector) -> None:
         # With no address, nobody will run backward.
-        with self._builder.if_then(self._builder.icmp_unsigned("!=", self._arguments["bits"], I64(0))):
+        with self._builder.if_then(
+            self._builder.icmp_unsigned("!=", self._arguments["bits"], I64(0))
+        ):
             flags.reinterpret(I64, 1).store(self._address("bits", 1))
 
     def keep(self) -> Vector:
@@ -77,6 +79,13 @@ class Step:
 
     def write_draws(self) -> None:
         self.draws().store(self._address("target", 16))
+
+    def _elements(self, operand: str) -> Any:
+        size = _STORED[self._dtype][1]
+        address = self._address(operand, 8 * size)
+        for line in range(AHEAD, AHEAD + LANES * size, 64):
+            prefetch(self._builder, self._builder.add(address, I64(line)))
+        return address
 
     def _address(self, operand: str, bits_per_element: int) -> Any:
         builder = self._builder

@@ -22,29 +22,34 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(job: bytes, count: int) -> None:
-    threads = min(count // GRAIN, torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    threads = min(count // GRAIN, torch.get_num_threads())
     if threads < 2 or not _pool.acquire(blocking=False):
         _alone()(job, 0, count)
         return
     try:
-        together = _together()
-        before = numba.get_num_threads()
-        numba.set_num_threads(threads)
-        try:
-            together(walker().address, ctypes.cast(job, ctypes.c_void_p).value, count, threads)
-        finally:
-            numba.set_num_threads(before)
+        _run_together(job, count, min(threads, numba.config.NUMBA_NUM_THREADS))
     finally:
         _pool.release()
 
 
+def _run_together(job: bytes, count: int, threads: int) -> None:
+    together, before = _together(), numba.get_num_threads()
+    if threads == before:
+        together(job, walker().address, count, threads)
+        return
+    numba.set_num_threads(threads)
+    try:
+        together(job, walker().address, count, threads)
+    finally:
+        numba.set_num_threads(before)
+
+
 @functools.cache
 def _alone() -> Any:
-    prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
-    return prototype(walker().address)
+    return _taking_a_job(walker(), integers=2)
 
 
-def _share_out(walk: int, job: int, count: int, threads: int) -> None:
+def _share_out(job: int, walk: int, count: int, threads: int) -> None:
     share = (count + threads * BLOCK - 1) // (threads * BLOCK) * BLOCK
     for thread in numba.prange(threads):
         first = numba.int64(thread) * share
@@ -57,5 +62,11 @@ def _together() -> Any:
     numba.get_num_threads()  # starts the pool, which resets OpenMP's thread count, and so torch's
     if torch.get_num_threads() != wanted:
         torch.set_num_threads(wanted)
-    decorator = functools.partial(numba.njit, "void(i8, i8, i8, i8)", parallel=True, nogil=True)
-    return cached(decorator, _share_out, "share_out")
+    decorator = functools.partial(numba.cfunc, "void(i8, i8, i8, i8)", parallel=True)
+    function = cached(decorator, _share_out, "share_out")
+    return _taking_a_job(function, integers=3)
+
+
+def _taking_a_job(function: Any, integers: int) -> Any:
+    """ctypes passes the job's bytes by address, and releases the GIL for the call."""
+    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * integers)(function.address)

@@ -25,7 +25,7 @@ SOURCE, TARGET, SAVED, DRAWS = range(4)
 # its runs (0 if it is contiguous): size, stride, size, stride, ... innermost first, then a 0.
 JOB = np.dtype(
     [("addresses", "i8", 4), ("runs", "i8", 4)]
-    + [(name, "i8") for name in ("kernel", "item_size", "bits", "writes_bits", "seed", "threshold")]
+    + [(name, "i8") for name in ("bits", "seed", "kernel", "item_size", "writes_bits", "threshold")]
     + [(name, "f8") for name in ("scale", "unscale", "a", "b")]
 )
 _inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
@@ -97,7 +97,13 @@ def _walk(jobs: Any, first: int, end: int) -> None:
         real, spare = pointer(bits, np.uint8), pointer(spare_bits, np.uint8)
         for i in range(ragged_bytes):
             spare[i] = real[i]
-        places = (at[SOURCE], at[TARGET], at[SAVED], at[DRAWS], spare_bits if ragged_bytes else bits)
+        places = (
+            at[SOURCE],
+            at[TARGET],
+            at[SAVED],
+            at[DRAWS],
+            spare_bits if ragged_bytes else bits,
+        )
         numbers = (first, count, job.seed, job.threshold, job.scale, job.unscale, job.a, job.b)
         call(job.kernel, places + numbers)
         _stage(job, TARGET, first, count, buffers, True)

@@ -31,7 +31,9 @@ def draws(seed: tl.tensor, row: tl.tensor, lane: tl.tensor, channels: tl.tuple) 
 
 
 @triton.jit
-def read(pointer: tl.tensor, runs: tl.tuple, index: tl.tensor, count: tl.tensor, whole: tl.tensor) -> tl.tensor:
+def read(
+    pointer: tl.tensor, runs: tl.tuple, index: tl.tensor, count: tl.tensor, whole: tl.tensor
+) -> tl.tensor:
     """Load, widened to float32 at least. A mask would split the 16-byte loads of a whole block."""
     if whole:
         x = tl.load(pointer + offsets(index, runs))
@@ -43,7 +45,14 @@ def read(pointer: tl.tensor, runs: tl.tuple, index: tl.tensor, count: tl.tensor,
 
 
 @triton.jit
-def write(pointer: tl.tensor, runs: tl.tuple, index: tl.tensor, count: tl.tensor, whole: tl.tensor, x: tl.tensor) -> None:
+def write(
+    pointer: tl.tensor,
+    runs: tl.tuple,
+    index: tl.tensor,
+    count: tl.tensor,
+    whole: tl.tensor,
+    x: tl.tensor,
+) -> None:
     x = x.to(pointer.dtype.element_ty)
     if whole:
         tl.store(pointer + offsets(index, runs), x)
