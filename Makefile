@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: lab test lint gpu
+
+lab: .venv/has-lab
+	$(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
+
+test: .venv/has-test
+	$(BIN)/pytest -q -n 2 tests
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.
+gpu:
+	$(PYTHON) -m pytest -q tests -m gpu --huge
+	$(PYTHON) -m fusedlab bench --device cuda
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fusedlab needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -c constraints.txt -e '.[lab,$*]'
+	touch $@
