@@ -1,6 +1,16 @@
 """Learn, debug and fuse in-place operations in PyTorch autograd."""
 
+from typing import Any
+
 from fusedlab import functional, nn
+from fusedlab.diagnose import explain, watch
 from fusedlab.ops.backends import backend_for, use_backend
 
-__all__ = ["backend_for", "functional", "nn", "use_backend"]
+__all__ = ["backend_for", "explain", "functional", "nn", "use_backend", "watch"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext fusedlab` adds the `%%explain` cell magic."""
+    from fusedlab.magic import register
+
+    register(shell)

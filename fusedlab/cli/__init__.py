@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from fusedlab.cli import bench
+from fusedlab.cli import bench, explain
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
-    parser = argparse.ArgumentParser(prog="fusedlab")
+    parser = argparse.ArgumentParser(prog="fusedlab", allow_abbrev=False)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (bench,):
+    for command in (explain, bench):
         command.register(subparsers)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)

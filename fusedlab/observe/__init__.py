@@ -1,0 +1,1 @@
+"""Watch a running PyTorch program without changing it: its calls, its graph and its lines."""

@@ -1,0 +1,158 @@
+"""The private PyTorch APIs that observing needs. `patches` holds the ones that are wrapped."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd import forward_ad
+
+Node = Any  # torch.autograd.graph.Node describes too little of the real classes
+F = TypeVar("F", bound=Callable[..., Any])
+_C: Any = torch._C
+_SLOT_PREFIX = "_raw_saved_"
+
+
+def shows_saved_tensors() -> bool:
+    """Whether this PyTorch lets us read what a node saved. If not, nodes would just look empty."""
+    return bool(_slots(_C._functions.ReluBackward0))
+
+
+def saved_by(node: Node) -> Iterator[tuple[str, Any]]:
+    """What a node saved, by name and with no version check. A hook may have packed it."""
+    for attribute, slot in _slots(type(node)):
+        try:
+            raw = getattr(node, attribute)  # never keep this: it dangles once the node has died
+        except RuntimeError:  # backward has freed it
+            continue
+        if isinstance(raw, tuple):
+            held = [(f"{slot}[{at}]", item.data) for at, item in enumerate(raw)]
+        else:
+            held = [(slot, raw.data)]
+        yield from ((name, data) for name, data in held if data is not None)
+
+
+@cache
+def _slots(node_type: type) -> tuple[tuple[str, str], ...]:
+    names = (name for name in dir(node_type) if name.startswith(_SLOT_PREFIX))
+    return tuple((name, name.removeprefix(_SLOT_PREFIX)) for name in names)
+
+
+def ran_in_training(node: Node) -> bool:
+    return getattr(node, "_saved_training", False)
+
+
+def running_node() -> Node | None:
+    return _C._current_autograd_node()
+
+
+def next_node_number() -> int:
+    """Each thread numbers its nodes in the order that it makes them."""
+    return _C._autograd._get_sequence_nr()
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def counter_of(tensor: Tensor) -> Tensor | None:
+    """An empty tensor that shares the version counter, and so keeps no memory alive."""
+    if not has_values(tensor) or tensor.is_inference():
+        return None
+    counter = tensor.detach()
+    counter.data = _empty(tensor.dtype, tensor.device)
+    return counter
+
+
+@cache
+def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_guarded_view(tensor: Tensor) -> bool:
+    """Whether this is a view whose history autograd cannot rebuild after a write."""
+    return tensor._is_view() and _C._autograd._get_creation_meta(tensor).name != "DEFAULT"
+
+
+def storage_of(tensor: Tensor) -> UntypedStorage | None:
+    """None for sparse tensors and for the wrappers of torch.func."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return None
+
+
+def identity(held: UntypedStorage | Tensor) -> int:
+    return held._cdata
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor is plain strided memory that we can read."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout is torch.strided
+        and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+        and _C._has_storage(tensor)
+        and not tensor._is_zerotensor()
+    )
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    if forward_ad._current_level < 0 or _C._are_functorch_transforms_active():
+        return None
+    return forward_ad.unpack_dual(tensor).tangent
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def mode_stack() -> list[Any]:
+    """This thread's function modes that would see a call now, outermost first."""
+    if not _C._is_torch_function_mode_enabled():
+        return []
+    return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+
+
+def swap_mode_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """Replace this thread's function modes, and return the old ones."""
+    old = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    for mode in change(old):
+        _C._push_on_torch_function_stack(mode)
+    return old
+
+
+def no_function_modes() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
+
+
+def no_dispatch_modes() -> AbstractContextManager[None]:
+    return _C._DisableTorchDispatch()
+
+
+def never_compiled(*, nor_callees: bool) -> Callable[[F], F]:
+    """Keep torch.compile off a function's frames, without importing the compiler."""
+
+    def mark(function: F) -> F:
+        frames = _C._dynamo.eval_frame
+        action = frames._FrameAction
+        callees = action.SKIP if nor_callees else action.DEFAULT
+        strategy = frames._FrameExecStrategy(action.SKIP, callees)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        return function
+
+    return mark
+
+
+MODULE_CALL = nn.Module._call_impl.__code__

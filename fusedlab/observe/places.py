@@ -1,0 +1,149 @@
+"""Where in the user's code something happens."""
+
+import linecache
+import os
+import sys
+import sysconfig
+import weakref
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cache
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from types import CodeType, FrameType
+
+import torch
+from torch import Tensor, nn
+
+from fusedlab.observe.internals import MODULE_CALL
+
+MAX_CALLERS = 8
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of source. `columns` is the span of the expression at work, if it fits the line."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+    columns: tuple[int, int] | None
+
+
+@dataclass(frozen=True, eq=False)  # a Locator makes each place once, so identity is equality
+class Place(Line):
+    """The innermost line of the user's code, and how the program came to be there."""
+
+    module: str | None
+    callers: tuple[Line, ...]
+    library: Line | None  # the innermost line of an installed package other than PyTorch
+    in_optimizer: bool
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+class Owner(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    OPTIMIZER = auto()
+    PLUMBING = auto()  # Python, PyTorch and this package
+
+
+_PLUMBING = tuple(str(Path(file).parents[up]) + os.sep for file, up in [(torch.__file__, 0), (__file__, 1)])
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file == sys.modules["torch.optim.optimizer"].__file__:
+        return Owner.OPTIMIZER
+    if file.startswith((*_PLUMBING, "<frozen", "<eval_with_key>")) or "torchinductor_" in file:
+        return Owner.PLUMBING
+    if {"site-packages", "dist-packages"} & set(Path(file).parts):
+        return Owner.LIBRARY
+    return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+class Locator:
+    """Reads the call stack, as far out as the frame that started to observe."""
+
+    def __init__(self, root: FrameType | None = None) -> None:
+        self._root = id(root)
+        self._places: dict[tuple[object, ...], Place] = {}
+        self._names: dict[tuple[int, int], tuple[weakref.ref[nn.Module], str]] = {}
+
+    def here(self, frame: FrameType | None = None) -> Place | None:
+        """None if no line of the user's is running. With a `frame`, name its whole line."""
+        whole_line, frame = frame is not None, frame or sys._getframe(1)
+        lines: list[tuple[CodeType, int]] = []
+        modules: list[nn.Module] = []
+        library, in_optimizer, outside = None, False, False
+        while frame is not None and not (outside and lines):
+            code = frame.f_code
+            owner = owner_of(code.co_filename)
+            if owner is Owner.USER:
+                lines.append((code, frame.f_lasti))
+            elif code is MODULE_CALL:
+                modules.append(frame.f_locals["self"])
+            elif owner is Owner.OPTIMIZER:
+                in_optimizer = True
+            elif owner is Owner.LIBRARY and not (library or lines or outside):
+                library = (code, frame.f_lasti)
+            outside = outside or id(frame) == self._root
+            frame = frame.f_back
+        if not lines:
+            return None
+        del lines[MAX_CALLERS + 1 :]
+        module = self._path(modules[::-1]) if modules else None
+        # Code objects compare equal across files, so the key names the file too.
+        key = (*lines, lines[0][0].co_filename, module, library, in_optimizer, whole_line)
+        if (place := self._places.get(key)) is None:
+            first, *callers = (_line(*at) for at in lines)
+            place = self._places[key] = Place(
+                **{**vars(first), "columns": None if whole_line else first.columns},
+                module=module,
+                callers=tuple(callers),
+                library=_line(*library) if library else None,
+                in_optimizer=in_optimizer,
+            )
+        return place
+
+    def _path(self, modules: list[nn.Module]) -> str:
+        """Such as "Net.features.2 (ReLU)"."""
+        path = type(modules[0]).__name__
+        for parent, child in pairwise(modules):
+            known = self._names.get((id(parent), id(child)))
+            if known is None or known[0]() is not child:
+                members = chain(parent.named_children(), parent.named_modules())
+                name = next((name for name, member in members if member is child), None)
+                known = weakref.ref(child), name or f"<{type(child).__name__}>"
+                self._names[id(parent), id(child)] = known
+            path += f".{known[1]}"
+        return f"{path} ({type(modules[-1]).__name__})" if len(modules) > 1 else path
+
+
+def attribute_name(tensor: Tensor) -> str | None:
+    """The tensor's name in the innermost running module, if it is a parameter or buffer there."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not MODULE_CALL:
+        frame = frame.f_back
+    if frame is None:
+        return None
+    module = frame.f_locals["self"]
+    members = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    return next((name for name, member in members if member is tensor), None)
+
+
+def _line(code: CodeType, instruction: int) -> Line:
+    first, last, start, end = next(islice(code.co_positions(), max(instruction, 0) // 2, None))
+    number = first or code.co_firstlineno
+    text = linecache.getline(code.co_filename, number).rstrip()
+    source = text.lstrip()
+    columns = None
+    if source and first == last and start is not None and end is not None:
+        indent, encoded = len(text) - len(source), text.encode()  # Python counts columns in bytes
+        start, end = (len(encoded[:at].decode(errors="ignore")) - indent for at in (start, end))
+        columns = (start, end)
+    return Line(code.co_filename, number, code.co_name, source, columns)

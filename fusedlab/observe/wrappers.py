@@ -1,0 +1,139 @@
+"""Stand-ins for the entry points that a function mode never sees. Each takes the original."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from fusedlab.observe import internals
+from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.interceptor import Interceptor, waiting, watching
+from fusedlab.observe.internals import never_compiled
+
+Original = Callable[..., Any]
+
+
+@dataclass(slots=True)
+class Packed:
+    """What the user's hook made of a tensor, with each observer's token beside it."""
+
+    content: Any
+    tokens: dict[Interceptor, Any]
+
+
+@never_compiled(nor_callees=False)
+def _observed(
+    interceptors: list[Interceptor],
+    name: str,
+    kind: Literal["op", "function", "backward"],
+    func: Original,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if not interceptors:
+        return func(*args, **kwargs)
+
+    @never_compiled(nor_callees=False)
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        return _observed(interceptors[1:], name, kind, func, args, kwargs)
+
+    tensors = tensors_in((*args, *kwargs.values()))
+    return interceptors[0].run(Call(name, kind, inner, args, kwargs, tensors))
+
+
+def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Put the modes back, so that hooks, custom backwards and recomputation are seen."""
+    returning, waiting.interceptors = waiting.interceptors, ()
+    old = internals.swap_mode_stack(lambda modes: [*modes, *returning])
+    try:
+        return _observed(watching(), "backward", "backward", original, args, kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)
+        waiting.interceptors = returning
+
+
+@never_compiled(nor_callees=False)
+def apply_function(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    apply = original.__get__(None, cls)
+    return _observed(watching(), f"{cls.__name__}.apply", "function", apply, args, kwargs)
+
+
+@never_compiled(nor_callees=True)
+def mark_dirty(original: Original, ctx: Any, *tensors: Tensor) -> None:
+    for interceptor in watching():
+        interceptor.tell(interceptor.observer.marked_dirty, ctx)
+    original(ctx, *tensors)
+
+
+@never_compiled(nor_callees=True)
+def keep_checkpoint_input(original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    holder = original(tensor, *args, **kwargs)
+    for interceptor in watching():
+        interceptor.tell(interceptor.observer.kept, tensor, holder)
+    return holder
+
+
+@never_compiled(nor_callees=True)
+def push_hooks(original: Original, pack: Original, unpack: Original) -> None:
+    interceptors = watching()
+    if not interceptors or isinstance(pack, torch.fx.GraphModule):  # the compiler inlines those
+        return original(pack, unpack)
+
+    @never_compiled(nor_callees=False)
+    def observed_pack(tensor: Tensor) -> Packed:
+        tokens = {each: each.tell(each.observer.packed, tensor) for each in interceptors}
+        return Packed(pack(tensor), tokens)
+
+    @never_compiled(nor_callees=False)
+    def observed_unpack(packed: Packed) -> Tensor:
+        tensor = unpack(packed.content)
+        for interceptor, token in packed.tokens.items():
+            if token is not None and isinstance(tensor, Tensor):
+                interceptor.tell(interceptor.observer.unpacked, token, tensor)
+        return tensor
+
+    return original(observed_pack, observed_unpack)
+
+
+def start_thread(original: Original, thread: threading.Thread) -> None:
+    """A mode belongs to one thread, so a new thread gets the modes of the one that starts it."""
+    if interceptors := watching():
+        run = thread.run
+
+        def observed_run() -> None:
+            del thread.run
+            internals.swap_mode_stack(lambda _: list(interceptors))
+            try:
+                run()
+            finally:
+                internals.swap_mode_stack(lambda _: [])
+
+        thread.run = observed_run  # type: ignore[method-assign]
+        for interceptor in interceptors:
+            interceptor.threads.add(thread)
+            interceptor.threads_started += 1
+    original(thread)
+
+
+@never_compiled(nor_callees=False)
+def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+    interceptors = watching()
+    old = internals.swap_mode_stack(lambda modes: [m for m in modes if m not in interceptors])
+    try:
+        return _observed(interceptors, name, "op", original, args, kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)
+
+
+@never_compiled(nor_callees=False)
+def keep_fast_path(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Attention layers leave their fast path for evaluation if they find any mode at work."""
+    if module.training or (
+        torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
+    ):
+        return original(module, *args, **kwargs)
+    return as_one_op(type(module).__name__, partial(original, module), *args, **kwargs)

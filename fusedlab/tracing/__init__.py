@@ -1,0 +1,1 @@
+"""Record who saves each tensor and who overwrites it, and turn that into findings."""

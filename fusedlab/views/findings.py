@@ -1,0 +1,88 @@
+"""Findings laid out like a compiler's errors, for a terminal and for a page."""
+
+import re
+import textwrap
+from html import escape
+
+from fusedlab.observe.places import Place
+from fusedlab.tracing.data import Finding
+from fusedlab.views import palette
+from fusedlab.views.wording import context, headline, parts, where
+
+_INDENT = " " * 15
+_MONO = "font-family:DejaVu Sans Mono,Menlo,monospace;font-size:12px"
+
+
+def finding_text(finding: Finding) -> str:
+    lines = [headline(finding), ""]
+    for label, text, place in parts(finding):
+        start = f"  {label}".ljust(len(_INDENT))
+        lines += textwrap.wrap(
+            text, 100, initial_indent=start, subsequent_indent=_INDENT, break_long_words=False
+        )
+        if place:
+            lines += [_INDENT + line for line in _source_text(place)]
+    return "\n".join(lines)
+
+
+def _source_text(place: Place) -> list[str]:
+    inside = "" if place.function == "<module>" else f" in {place.function}"
+    lines = [where(place) + inside]
+    if place.source:
+        lines.append(f"  | {place.source}")
+        if place.columns and place.columns != (0, len(place.source)):
+            start, end = place.columns
+            lines.append("  | " + " " * start + "^" * (end - start))
+    return lines + context(place)
+
+
+def finding_html(finding: Finding) -> str:
+    cell = "padding:3px 10px 3px 0;text-align:left;vertical-align:top;background:none"
+    rows = "".join(
+        f'<tr style="background:none"><th style="{cell};white-space:nowrap">{label}</th>'
+        f'<td style="{cell}">{prose_html(text)}{_source_html(place) if place else ""}</td></tr>'
+        for label, text, place in parts(finding)
+    )
+    style = "margin:4px 0;font-size:13px;line-height:1.45;color:inherit;table-layout:auto"
+    return f'<table style="{style}">{rows}</table>'
+
+
+def _source_html(place: Place) -> str:
+    start, end = place.columns or (0, 0)
+    before, focus, after = map(escape, (place.source[:start], place.source[start:end], place.source[end:]))
+    more = "".join(f'<div style="opacity:.7">{escape(line)}</div>' for line in context(place))
+    return (
+        f'<div style="{_MONO};overflow-wrap:anywhere;margin-top:2px">'
+        f'<span style="opacity:.7">{escape(where(place))}</span>&ensp;'
+        f"{before}<u>{focus}</u>{after}{more}</div>"
+    )
+
+
+def prose_html(text: str) -> str:
+    """Text with `code` in it. Everything else stays text."""
+    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+
+
+def verdict_html(text: str, good: bool | None) -> str:
+    """The mark says it too, for readers who cannot tell the colours apart."""
+    colour, mark = {True: (palette.GREEN, "✓"), False: (palette.RED, "✗"), None: (palette.BLUE, "•")}[good]
+    return (
+        f'<div class="fusedlab-verdict tex2jax_ignore" style="border-left:4px solid {colour};'
+        f'background:{colour}1c;padding:6px 10px;margin:6px 0;font-size:14px;line-height:1.4">'
+        f'<b style="color:{colour}">{mark}</b> {prose_html(text)}</div>'
+    )
+
+
+def preformatted_html(text: str) -> str:
+    return f'<pre style="{_MONO};line-height:1.35;white-space:pre-wrap">{escape(text)}</pre>'
+
+
+def page_html(title: str, body: str) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="color-scheme" content="light dark">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f"<title>{escape(title)}</title>"
+        '<body style="font-family:sans-serif;max-width:960px;margin:24px auto;padding:0 16px">'
+        f"<h2>{escape(title)}</h2>{body}</body></html>\n"
+    )
