@@ -23,7 +23,9 @@ def register(subparsers: Any) -> None:
     )
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the report as JSON")
     parser.add_argument("--html", type=output_file, metavar="FILE", help="write it as one page")
-    parser.add_argument("argv", nargs=argparse.PARSER, metavar="script.py", help="and its arguments")
+    parser.add_argument(
+        "argv", nargs=argparse.PARSER, metavar="script.py", help="and its arguments"
+    )
     parser.set_defaults(run=run, parser=parser)
 
 
@@ -64,7 +66,9 @@ def _run_as_main(code: CodeType, script: Path, argv: list[str]) -> None:
     """Not through runpy, which takes `__main__` away again while threads and atexit need it."""
     main = ModuleType("__main__")
     loader = SourceFileLoader("__main__", str(script))
-    vars(main).update(__file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins)
+    vars(main).update(
+        __file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins
+    )
     sys.modules["__main__"], sys.argv = main, argv
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)

@@ -17,13 +17,19 @@ _METADATA = frozenset(
 )
 _TENSOR_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
 
+Kind = Literal["op", "opaque", "function", "backward"]
+
 
 @dataclass(slots=True)
 class Call:
-    """One call into PyTorch. Only in a "function" and a "backward" are inner calls seen too."""
+    """One call into PyTorch.
+
+    Inner calls are seen too in a custom "function" and in a "backward". An "op" touches only its
+    arguments, while "opaque" code, such as TorchScript, may touch any tensor.
+    """
 
     name: str
-    kind: Literal["op", "function", "backward"]
+    kind: Kind
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

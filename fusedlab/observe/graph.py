@@ -12,12 +12,12 @@ def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
     """Where the histories of these tensors end, and those of their forward-mode tangents."""
     nodes = []
     for tensor in tensors:
-        for each in (tensor, internals.tangent_of(tensor)):
-            if each is not None and each.requires_grad:
-                try:
-                    nodes.append(each.grad_fn)
-                except RuntimeError:  # a view that PyTorch will refuse once the program uses it
-                    continue
+        try:
+            nodes.append(tensor.grad_fn)
+            if (tangent := internals.tangent_of(tensor)) is not None:
+                nodes.append(tangent.grad_fn)
+        except RuntimeError:  # a view that PyTorch will refuse once the program uses it
+            continue
     return nodes
 
 

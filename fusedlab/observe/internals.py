@@ -85,7 +85,9 @@ def is_guarded_view(tensor: Tensor) -> bool:
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """None for sparse tensors and for the wrappers of torch.func."""
+    """None for a sparse tensor."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
     try:
         return tensor.untyped_storage()
     except RuntimeError:
@@ -108,8 +110,12 @@ def has_values(tensor: Tensor) -> bool:
     )
 
 
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
 def tangent_of(tensor: Tensor) -> Tensor | None:
-    if forward_ad._current_level < 0 or _C._are_functorch_transforms_active():
+    if not in_forward_mode() or _C._are_functorch_transforms_active():
         return None
     return forward_ad.unpack_dual(tensor).tangent
 

@@ -23,6 +23,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
     # Where this one is missing, a custom Function keeps a checkpoint's inputs.
     ("torch.utils.checkpoint", "_make_saved_tensor", wrappers.keep_checkpoint_input, None),
     ("torch.distributed", "_broadcast_coalesced", partial(wrappers.as_one_op, "broadcast_buffers"), None),
+    ("torch:_C._autograd", "_unsafe_set_version_counter", partial(wrappers.as_one_op, "version reset"), None),
     ("torch:ScriptFunction", "__call__", _SCRIPTED, "TorchScript"),
     ("torch:ScriptMethod", "__call__", _SCRIPTED, "TorchScript"),
     ("torch.nn:TransformerEncoder", "forward", wrappers.keep_fast_path, None),

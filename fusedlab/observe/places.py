@@ -51,7 +51,9 @@ class Owner(Enum):
     PLUMBING = auto()  # Python, PyTorch and this package
 
 
-_PLUMBING = tuple(str(Path(file).parents[up]) + os.sep for file, up in [(torch.__file__, 0), (__file__, 1)])
+_PLUMBING = tuple(
+    str(Path(file).parents[up]) + os.sep for file, up in [(torch.__file__, 0), (__file__, 1)]
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

@@ -4,13 +4,13 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.calls import Call, Kind, tensors_in
 from fusedlab.observe.interceptor import Interceptor, waiting, watching
 from fusedlab.observe.internals import never_compiled
 
@@ -29,7 +29,7 @@ class Packed:
 def _observed(
     interceptors: list[Interceptor],
     name: str,
-    kind: Literal["op", "function", "backward"],
+    kind: Kind,
     func: Original,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -124,7 +124,7 @@ def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
     interceptors = watching()
     old = internals.swap_mode_stack(lambda modes: [m for m in modes if m not in interceptors])
     try:
-        return _observed(interceptors, name, "op", original, args, kwargs)
+        return _observed(interceptors, name, "opaque", original, args, kwargs)
     finally:
         internals.swap_mode_stack(lambda _: old)
 

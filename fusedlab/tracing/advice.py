@@ -131,9 +131,13 @@ def fix_for(finding: Finding) -> str:
         assert match
         target, sign, value, _ = match.groups()
         value = f"({value})" if sign != "+" and re.search(r"\s[-+*/%@]+\s", value) else value
-        return f"`{sign}=` writes in place. Make a new tensor: `{target} = {target} {sign} {value}`."
+        return (
+            f"`{sign}=` writes in place. Make a new tensor: `{target} = {target} {sign} {value}`."
+        )
     if finding.cause == "in-place method":
         if re.fullmatch(r"(copy|zero|fill|normal|uniform|random|set|resize)_", op):
             return f"Make a new tensor each time in place of reusing this one with `{op}`."
-        return f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
+        return (
+            f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
+        )
     return _FIXES[finding.cause]

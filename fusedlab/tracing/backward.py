@@ -80,9 +80,11 @@ class Judge:
         for report in record.when_run:
             report()
         for save in record.saves:
+            if not self._ledger.has_changed(save):
+                continue
             if save.kept_by == "ctx":
-                self.changed_on_ctx += [save] if save.has_changed() else []
-            elif save.version() == save.event.version and save.has_changed():
+                self.changed_on_ctx.append(save)
+            elif save.version(default=save.event.version) == save.event.version:
                 self._add_if_it_matters(save)
         if self._passes and not self._passes[-1].keeps_graph:
             self._used, record.when_run = record.saves, []
@@ -101,7 +103,7 @@ class Judge:
         """Hooks may round or recompute, so a difference counts only if a write explains it."""
         lane = self._ledger.lanes.of(tensor)
         spoiled = save if lane is save.lane else lane.recomputed
-        if save.saved_sum is None or spoiled is None or not spoiled.has_changed():
+        if save.saved_sum is None or spoiled is None or not self._ledger.has_changed(spoiled):
             return
         if checksum(lane.storage(), region_of(tensor)) != save.saved_sum:
             if spoiled is not save and save.changed_by is None:

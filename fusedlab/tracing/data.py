@@ -19,7 +19,7 @@ class Event(NamedTuple):
     """One step of the timeline. A lane is a storage, which a tensor shares with its views."""
 
     number: int
-    kind: Literal["save", "write", "uncounted write", "refused write", "backward"]
+    kind: Literal["save", "write", "uncounted write", "refused write", "reset", "backward"]
     op: str
     place: Place | None
     lane: int | None = None

@@ -144,7 +144,9 @@ class Findings:
         first = self._ledger.clock - len(events)
         near = {anchor.number: anchor for anchor in anchors}
         for anchor in anchors:
-            start, stop = (max(anchor.number + n - first, 0) for n in (-_NEIGHBOURS, _NEIGHBOURS + 1))
+            start, stop = (
+                max(anchor.number + n - first, 0) for n in (-_NEIGHBOURS, _NEIGHBOURS + 1)
+            )
             near.update((event.number, event) for event in islice(events, start, stop))
         return tuple(near[number] for number in sorted(near))
 

@@ -11,6 +11,7 @@ from fusedlab.observe import internals
 
 _SMALL = 1 << 16  # bytes; above this, summing with PyTorch beats a CRC
 _COLUMNS = 1021  # a prime, so that swapping rows of a tensor moves values between columns
+_Memory = ctypes.c_char * _SMALL
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -74,4 +75,4 @@ def _crc_of_sums(words: Tensor) -> int:
 
 def _crc(address: int, length: int) -> int:
     # Not through .numpy(), which would leave the storage unable to resize.
-    return zlib.crc32(ctypes.string_at(address, length))
+    return zlib.crc32(memoryview(_Memory.from_address(address))[:length])

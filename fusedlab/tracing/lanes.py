@@ -54,14 +54,14 @@ class Save:
     bumped_by: Write | None = None
     changed_by: Write | None = None
 
+    def __del__(self) -> None:
+        self.lane.release(self)
+
     def version(self, default: int | None = None) -> int | None:
         return default if self.counter is None else internals.version(self.counter)
 
     def checksum(self) -> int | None:
         return checksum(self.lane.storage(), self.region)
-
-    def has_changed(self) -> bool:
-        return self.saved_sum is not None and self.checksum() not in (None, self.saved_sum)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -76,23 +76,20 @@ class Lane:
     is_exported: bool = False  # NumPy or a raw pointer can reach it
     chains: dict[int, Chain] = field(default_factory=dict)  # by id: a weakref breaks swap_tensors
     writes: "deque[Write] | None" = None
-    saves: "weakref.WeakSet[Save] | None" = None
+    saves: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # by event number
     recomputed: Save | None = None  # a checkpoint drops the graph that held this save
 
     def storage(self) -> UntypedStorage | None:
         return self.weak_storage() if self.weak_storage else None
 
     def live_saves(self) -> list[Save]:
-        return list(self.saves) if self.saves else []
+        return [save for reference in list(self.saves.values()) if (save := reference())]
 
     def watch(self, save: Save) -> None:
-        if self.saves is None:
-            self.saves = weakref.WeakSet()
-        self.saves.add(save)
+        self.saves[save.event.number] = weakref.ref(save)
 
     def release(self, save: Save) -> None:
-        if self.saves:
-            self.saves.discard(save)
+        self.saves.pop(save.event.number, None)
 
     def add_write(self, write: Write) -> None:
         if self.writes is None:
@@ -133,7 +130,9 @@ class Lanes:
     def __init__(self) -> None:
         self._numbers = count()
         self._by_storage: dict[int, Lane] = {}
-        self._without_storage: weakref.WeakValueDictionary[int, Lane] = weakref.WeakValueDictionary()
+        self._without_storage: weakref.WeakValueDictionary[int, Lane] = (
+            weakref.WeakValueDictionary()
+        )
 
     def of(self, tensor: Tensor) -> Lane:
         storage = internals.storage_of(tensor)
@@ -145,6 +144,13 @@ class Lanes:
             reference = weakref.ref(storage, lambda _: lanes.pop(key, None))
             lane = lanes[key] = Lane(next(self._numbers), reference)
         return lane
+
+    def has(self, tensor: Tensor) -> bool:
+        storage = internals.storage_of(tensor)
+        return storage is None or internals.identity(storage) in self._by_storage
+
+    def unused_number(self) -> int:
+        return next(self._numbers)
 
     def clear(self) -> None:
         self._by_storage.clear()

@@ -9,7 +9,7 @@ from torch import Tensor
 from fusedlab.observe import internals
 from fusedlab.observe.places import Place
 from fusedlab.tracing.data import Event, Timeline
-from fusedlab.tracing.fingerprint import checksum, region_of
+from fusedlab.tracing.fingerprint import Region, checksum, region_of
 from fusedlab.tracing.lanes import Lane, Lanes, Save, Write
 
 MAX_EVENTS = 10_000
@@ -26,6 +26,16 @@ class Ledger:
         self.saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self.exported: weakref.WeakSet[Lane] = weakref.WeakSet()
         self.last_run: dict[Place | None, int] = {}  # when each place last saved or ran backward
+        self._recent_sums: dict[tuple[int, Region | None], int | None] = {}
+
+    def recent_checksum(self, lane: Lane, region: Region | None) -> int | None:
+        """One layer's saved output is often the next one's saved input: read it once."""
+        key, recent = (lane.number, region), self._recent_sums
+        if key not in recent or lane.is_exported:
+            recent[key] = checksum(lane.storage(), region)
+        if len(recent) > 3:
+            del recent[next(older for older in recent if older != key)]
+        return recent[key]
 
     def timeline(self) -> Timeline:
         return Timeline(tuple(self.events), self.clock - len(self.events))
@@ -33,6 +43,8 @@ class Ledger:
     def log(self, kind: Any, op: str, place: Place | None, *rest: Any) -> Event:
         event = Event(self.clock, kind, op, place, *rest)
         self.clock += 1
+        if kind != "save":
+            self._recent_sums.clear()
         self.events.append(event)
         return event
 
@@ -45,14 +57,17 @@ class Ledger:
         slot: str | None = None,
         kept_by: Literal["node", "hook", "ctx"] = "node",
         known: bool = False,
+        compares_values: bool = True,
     ) -> Save:
         """`known` says that the program has held this very tensor object, so its id means it."""
         lane = self.lanes.of(tensor)
         label = lane.name(tensor, op, place)
         event = self.log("save", op, place, lane.number, label, internals.version(tensor), node)
         self.last_run[place] = event.number
-        storage, region = lane.storage(), region_of(tensor)
-        total = checksum(storage, region)
+        storage, region = lane.storage(), region_of(tensor) if compares_values else None
+        if storage is not None and not storage.resizable():  # NumPy owns it, or shares it
+            lane.is_exported = True
+        total = self.recent_checksum(lane, region)
         save = Save(
             event=event,
             lane=lane,
@@ -71,8 +86,8 @@ class Ledger:
         )
         lane.watch(save)
         self.saves.add(save)
-        if region and storage is not None and (lane.is_exported or not storage.resizable()):
-            self.export(lane)
+        if region and lane.is_exported:
+            self.exported.add(lane)
         return save
 
     def export(self, lane: Lane) -> None:
@@ -80,7 +95,9 @@ class Ledger:
         if lane.saves:
             self.exported.add(lane)
 
-    def write(self, lane: Lane, tensor: Tensor, op: str, place: Place | None, before: int | None) -> None:
+    def write(
+        self, lane: Lane, tensor: Tensor, op: str, place: Place | None, before: int | None
+    ) -> None:
         """A call wrote to the tensor, whose version was `before`."""
         after = internals.version(tensor)
         lane.name(tensor, op, place)
@@ -112,6 +129,11 @@ class Ledger:
                 save.last_sum = total
                 save.changed_by = None if total == save.saved_sum else save.changed_by or write
 
+    def has_changed(self, save: Save) -> bool:
+        if save.saved_sum is None:
+            return False
+        return self.recent_checksum(save.lane, save.region) not in (None, save.saved_sum)
+
     def has_news(self, lane: Lane) -> bool:
         latest = {(save.region, save.last_sum): save for save in lane.live_saves()}
         return any(save.checksum() not in (None, save.last_sum) for save in latest.values())
@@ -140,8 +162,25 @@ class Ledger:
                 save.lane.watch(save)
                 self.compare(save.lane, Write(event, backwards=self.backwards))
 
+    def reset(self, tensor: Tensor, place: Place | None) -> None:
+        """The counter was wound back, so PyTorch will accept the saves that it had spoiled."""
+        lane = self.lanes.of(tensor)
+        if not lane.writes:
+            return
+        self.log(
+            "reset", "version reset", place, lane.number, lane.label, internals.version(tensor)
+        )
+        for save in self.saves:
+            if save.lane is lane and save.bumped_by and save.version() == save.event.version:
+                write, save.bumped_by = save.bumped_by, None
+                lane.watch(save)
+                self.compare(lane, write)
+
     def unseen(self, save: Save, until: Place | None) -> Write:
-        lane, kind = save.lane, "uncounted write" if save.version() == save.event.version else "write"
+        lane, kind = (
+            save.lane,
+            "uncounted write" if save.version() == save.event.version else "write",
+        )
         event = self.log(kind, "unseen write", None, lane.number, lane.label, save.version())
         return Write(event, backwards=self.backwards, between=(save.event.place, until))
 

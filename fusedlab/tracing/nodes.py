@@ -50,12 +50,16 @@ class Nodes:
             self._records.add(record)
         return record
 
-    def discover(self, roots: list[Node], call: Call, place: Place | None, numbers: range) -> list[Node]:
+    def discover(
+        self, roots: list[Node], call: Call, place: Place | None, numbers: range
+    ) -> list[Node]:
         """Note the new nodes behind the roots. The call made those with the given numbers."""
         made = []
         for node in graph.unvisited(roots, self._mark):
             # The engine's device threads number the nodes of a create_graph pass themselves.
-            is_ours = internals.node_number(node) in numbers or (call.kind == "backward" and numbers)
+            is_ours = internals.node_number(node) in numbers or (
+                call.kind == "backward" and numbers
+            )
             if is_ours:
                 made.append(node)
                 self._note(node, node, call, place)
@@ -75,21 +79,31 @@ class Nodes:
         op = call.name if call else "unseen call"
         held = list(internals.saved_by(saver))
         if isinstance(saver, BackwardCFunction):
-            held += [(f"ctx.{name}", t) for name, value in vars(saver).items() for t in tensors_in(value)]
+            held += [
+                (f"ctx.{name}", t) for name, value in vars(saver).items() for t in tensors_in(value)
+            ]
+        name = graph.name_of(saver)
         for slot, data in held:
-            name = graph.name_of(saver)
-            is_unread = slot.startswith("running_") and internals.ran_in_training(saver)
+            # In training, BatchNorm never reads its statistics, and RReLU fills its noise late.
+            may_change = slot.startswith(("running_", "noise")) and internals.ran_in_training(saver)
             if isinstance(data, Packed):
                 if save := data.tokens.get(self._interceptor):
                     save.node, save.slot = name, slot
-                    save.saved_sum = None if is_unread else save.saved_sum
+                    save.saved_sum = None if may_change else save.saved_sum
             elif not isinstance(data, Tensor):
-                self._interceptor.cannot_see("tensors under saved-tensor hooks that were set earlier")
-            elif not _is_python_number(data, call):
+                self._interceptor.cannot_see(
+                    "tensors under saved-tensor hooks that were set earlier"
+                )
+            elif call and self._is_out_of_reach(data, call):
+                if data.dim():  # not for the 2 in `x * 2`
+                    lane, label = self._ledger.lanes.unused_number(), f"made by {op}"
+                    self._ledger.log("save", op, place, lane, label, 0, name)
+            else:
                 kept_by: Any = "ctx" if slot.startswith("ctx.") else "node"
                 known = bool(call and any(data is tensor for tensor in call.tensors))
-                save = self._ledger.save(data, op, place, name, slot, kept_by, known)
-                save.saved_sum = None if is_unread else save.saved_sum
+                save = self._ledger.save(
+                    data, op, place, name, slot, kept_by, known, not may_change
+                )
                 self.ensure_record(node, place).saves.append(save)
 
     def _note_hidden(self, node: Node, call: Call, place: Place | None) -> None:
@@ -101,15 +115,11 @@ class Nodes:
                 save = self._ledger.save(call.tensors[at], call.name, place, name, slot, known=True)
                 record.saves.append(save)
 
-
-def _is_python_number(saved: Tensor, call: Call | None) -> bool:
-    """`x * 2` saves the 2 as a tensor, which nobody else can reach."""
-    return (
-        call is not None
-        and call.kind == "op"
-        and saved.dim() == 0
-        and len(call.tensors) == 1
-        and call.tensors[0].dim() > 0
-        and any(isinstance(argument, (int, float)) for argument in call.args[:2])
-        and call.name.strip("_").removeprefix("r") in ("mul", "div", "truediv")
-    )
+    def _is_out_of_reach(self, saved: Tensor, call: Call) -> bool:
+        """Whether the op made it for its own use, as dropout does its noise. Nobody can write it."""
+        return (
+            call.kind == "op"
+            and internals.version(saved) == 0
+            and not self._ledger.lanes.has(saved)
+            and not internals.in_forward_mode()
+        )

@@ -161,6 +161,10 @@ class Recorder(Observer):
 
     def _book_writes(self, call: Call, place: Place | None) -> list[Tensor]:
         ledger, written = self.ledger, []
+        if call.name == "version reset":
+            for tensor in call.tensors:
+                ledger.reset(tensor, place)
+            return []
         booked = set()
         for tensor, before in zip(call.tensors, call.notes.versions, strict=True):
             if (after := internals.version(tensor)) != before:
@@ -188,7 +192,7 @@ class Recorder(Observer):
             self.ledger.export(lane)
         elif call.name == ".grad" and outputs:
             self._gradients.add(lanes.of(outputs[0]))
-        sources = {lanes.of(tensor): tensor for tensor in reversed(call.tensors)} if outputs else {}
+        sources = {lanes.of(tensor): tensor for tensor in reversed(call.tensors)}
         for output in outputs:
             lane = lanes.of(output)
             if lane not in sources:

@@ -49,7 +49,9 @@ def finding_html(finding: Finding) -> str:
 
 def _source_html(place: Place) -> str:
     start, end = place.columns or (0, 0)
-    before, focus, after = map(escape, (place.source[:start], place.source[start:end], place.source[end:]))
+    before, focus, after = map(
+        escape, (place.source[:start], place.source[start:end], place.source[end:])
+    )
     more = "".join(f'<div style="opacity:.7">{escape(line)}</div>' for line in context(place))
     return (
         f'<div style="{_MONO};overflow-wrap:anywhere;margin-top:2px">'
@@ -65,7 +67,11 @@ def prose_html(text: str) -> str:
 
 def verdict_html(text: str, good: bool | None) -> str:
     """The mark says it too, for readers who cannot tell the colours apart."""
-    colour, mark = {True: (palette.GREEN, "✓"), False: (palette.RED, "✗"), None: (palette.BLUE, "•")}[good]
+    colour, mark = {
+        True: (palette.GREEN, "✓"),
+        False: (palette.RED, "✗"),
+        None: (palette.BLUE, "•"),
+    }[good]
     return (
         f'<div class="fusedlab-verdict tex2jax_ignore" style="border-left:4px solid {colour};'
         f'background:{colour}1c;padding:6px 10px;margin:6px 0;font-size:14px;line-height:1.4">'

@@ -73,7 +73,9 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
         _draw_link(drawing, *ends)
     total = len(events) + timeline.dropped
     notes = [f"{len(shown)} of {total} events"] * is_cut
-    notes += [f"{lanes_left_out} more storage{'s' * (lanes_left_out > 1)} not drawn"] * bool(lanes_left_out)
+    notes += [f"{lanes_left_out} more storage{'s' * (lanes_left_out > 1)} not drawn"] * bool(
+        lanes_left_out
+    )
     _draw_legend(drawing, y + 16, ", ".join(notes))
     drawing.height = y + 30
     return drawing
@@ -93,14 +95,18 @@ def _rows(events: Sequence[Event]) -> list[_Row]:
     return rows
 
 
-def _choose_lanes(events: list[Event], anchors: tuple[int | None, ...]) -> tuple[dict[int, str], int]:
+def _choose_lanes(
+    events: list[Event], anchors: tuple[int | None, ...]
+) -> tuple[dict[int, str], int]:
     """The finding's lane comes first, then lanes that are written, then those only saved."""
     weights: Counter[int] = Counter()
     labels = {}
     for event in events:
         if event.lane is not None:
             labels[event.lane] = event.tensor or ""
-            weights[event.lane] += 10**6 if event.number in anchors else 1 if event.kind == "save" else 50
+            weights[event.lane] += (
+                10**6 if event.number in anchors else 1 if event.kind == "save" else 50
+            )
     chosen = {lane for lane, _ in weights.most_common(_MAX_LANES)}
     first = next((event.lane for event in events if event.number in anchors), None)
     order = sorted((lane for lane in labels if lane in chosen), key=lambda lane: lane != first)
@@ -116,7 +122,11 @@ def _marks(events: list[Event], lane: int, anchors: tuple[int | None, ...]) -> l
 def _is_where_noticed(row: _Row, finding: Finding | None) -> bool:
     if finding is None or finding.node is None:
         return False
-    passes = [event.number for event in finding.events if event.kind == "backward" and event.place is finding.noticed_at]
+    passes = [
+        event.number
+        for event in finding.events
+        if event.kind == "backward" and event.place is finding.noticed_at
+    ]
     return bool(passes) and row.events[0].number == passes[-1]
 
 
@@ -134,7 +144,14 @@ def _draw_source(drawing: Drawing, event: Event, y: float, is_marked: bool) -> N
     place = event.place
     drawing.add(
         Text(28, y, str(place.line) if place else "?", _CODE_SIZE, GREY, "end", mono=True),
-        Text(38, y, _clip(_source(event), _CODE_CHARACTERS + 3), _CODE_SIZE, bold=is_marked, mono=True),
+        Text(
+            38,
+            y,
+            _clip(_source(event), _CODE_CHARACTERS + 3),
+            _CODE_SIZE,
+            bold=is_marked,
+            mono=True,
+        ),
     )
     if place and place.module:
         drawing.add(Text(38, y + 14, _clip(place.module[::-1], 52)[::-1], 10.5, GREY))
@@ -152,15 +169,25 @@ def _draw_mark(drawing: Drawing, event: Event, x: float, y: float, is_culprit: b
         drawing.add(_pin(x, y), Text(x + 12, y, f"{saver} saves v{event.version}", 11.5))
         return
     colour = RED if is_culprit else ORANGE
-    badge = {"write": f"v{event.version}", "uncounted write": "≠"}.get(event.kind, "✗")
-    op = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}.get(event.op, event.op)
-    verb = {"write": "writes", "uncounted write": "uncounted"}.get(event.kind, "refused")
+    badge = {"refused write": "✗", "uncounted write": "≠"}.get(event.kind, f"v{event.version}")
+    op = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}.get(
+        event.op, event.op
+    )
+    verb = {"write": "writes", "uncounted write": "uncounted", "refused write": "refused"}.get(
+        event.kind, ""
+    )
     half = max(13, 3.6 * len(badge) + 3)
     drawing.add(
         Box(x - half, y - 9, 2 * half, 18, colour, radius=4, opacity=0.22),
         Box(x - half, y - 9, 2 * half, 18, outline=colour, radius=4),
         Text(x, y, badge, 11, INK, "middle", bold=True),
-        Text(x + half + 5, y, f"{_clip(op.removesuffix('.apply'), 20 - len(verb))} {verb}", 11.5, bold=is_culprit),
+        Text(
+            x + half + 5,
+            y,
+            f"{_clip(op.removesuffix('.apply'), 20 - len(verb))} {verb}",
+            11.5,
+            bold=is_culprit,
+        ),
     )
 
 

@@ -15,7 +15,9 @@ def without_our_frames(error: BaseException) -> str:
     summary = traceback.TracebackException.from_exception(error)
     link: traceback.TracebackException | None = summary
     while link is not None:
-        inner = dropwhile(lambda f: f.filename.startswith((_PACKAGE, contextlib.__file__)), link.stack)
+        inner = dropwhile(
+            lambda f: f.filename.startswith((_PACKAGE, contextlib.__file__)), link.stack
+        )
         link.stack[:] = [frame for frame in inner if not frame.filename.startswith(_OBSERVING)]
         link = link.__cause__ or link.__context__
     return "".join(summary.format())

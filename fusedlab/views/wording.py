@@ -87,7 +87,9 @@ def _write(finding: Finding) -> Part:
         text += f"; backward found version {finding.version}"
     elif finding.kind == "silent" and finding.node:
         is_counted = finding.version != finding.saved_version
-        text += "; this save has no version check" if is_counted else "; the version did not move"
+        text += (
+            "; this save has no version check" if is_counted else "; the version does not show it"
+        )
     return Part("written", text, finding.written_at)
 
 

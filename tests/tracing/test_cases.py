@@ -45,7 +45,11 @@ def test_labelled_script(name):
     finding = report.findings[0]
     assert (finding.kind, finding.node) == (label["kind"], label["node"])
     assert finding.written_at.line in label["write_lines"]
-    assert finding.saved_at.line in label["saved_lines"] if label["saved_lines"] else not finding.saved_at
+    assert (
+        finding.saved_at.line in label["saved_lines"]
+        if label["saved_lines"]
+        else not finding.saved_at
+    )
     assert finding.cause == CAUSES.get(name, finding.cause)
     assert finding.written_at.source in str(report)
     assert "<svg" in report.to_html()

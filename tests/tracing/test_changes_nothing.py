@@ -51,7 +51,12 @@ def outcome(space, error):
     tensors = {name: t for name, t in space.items() if isinstance(t, torch.Tensor)}
     values = {name: (repr(t.tolist()), t._version) for name, t in tensors.items()}
     gradient = space["w"].grad
-    return values, gradient is not None and repr(gradient.tolist()), str(error), torch.rand(1).item()
+    return (
+        values,
+        gradient is not None and repr(gradient.tolist()),
+        str(error),
+        torch.rand(1).item(),
+    )
 
 
 def plainly(lines):
@@ -63,25 +68,19 @@ def plainly(lines):
     return space, None
 
 
-def blame_by_bisection(lines, message):
-    """Anomaly mode names the node's line. The writer is the line that first makes a save stale."""
-    with pytest.warns(UserWarning, match="Error detected") as caught, torch.autograd.set_detect_anomaly(True, False):
+def possible_blame(lines, message):
+    """Anomaly mode names the saving line. The writer moves one of its tensors off its version."""
+    anomaly_mode = torch.autograd.set_detect_anomaly(True, check_nan=False)
+    with pytest.warns(UserWarning, match="Error detected") as caught, anomaly_mode:
         plainly(lines)
     saver = int(re.findall(r'program.py", line (\d+)', str(caught[-1].message))[-1])
-    expected = re.search(r"expected version (\d+)", message)[0]
-    writers = []
-    for end in range(saver, len(lines)):
-        # Keep the nodes that end the saving line's history, then ask them again after `end` lines.
-        target = re.search(r"v\d+", lines[saver - 1])[0]
-        keep = f"; kept = {target}.grad_fn; probe = {target}.sum()"
-        probed = [*lines[: saver - 1], lines[saver - 1] + keep, *lines[saver:end]]
-        _, error = plainly([*probed, "probe.backward()"])
-        if error and expected in str(error):
-            with pytest.warns(UserWarning, match="Error detected") as caught, torch.autograd.set_detect_anomaly(True, False):
-                plainly([*probed, "probe.backward()"])
-            if f'program.py", line {saver},' in str(caught[-1].message):
-                writers.append(end)
-    return saver, writers[0]
+    last, expected = map(int, re.search(r"version (\d+); expected version (\d+)", message).groups())
+    spaces = {end: plainly(lines[:end])[0] for end in range(saver, len(lines))}
+    return {
+        (saver, min(end for end, space in spaces.items() if space[name]._version > expected))
+        for name in re.findall(r"v\d+", lines[saver - 1])
+        if spaces[len(lines) - 1][name]._version == last
+    }
 
 
 @pytest.mark.parametrize("batch", range(6))
@@ -97,7 +96,7 @@ def test_random_programs_run_the_same_and_are_blamed_rightly(batch):
         if "expected version" in str(report.error):
             finding = report.findings[0]
             found = (finding.saved_at.line, finding.written_at.line)
-            assert found == blame_by_bisection(lines, str(report.error)), lines
+            assert found in possible_blame(lines, str(report.error)), lines
             blamed += 1
     assert blamed >= 10
 

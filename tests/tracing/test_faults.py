@@ -203,7 +203,7 @@ def a_scalar_tensor(device):
 
 @finds("overwritten", gpu=False)
 def torchscript(device):
-    unit = torch.jit.CompilationUnit("def f(x):\n    return x.sigmoid()")
+    unit = torch.jit.CompilationUnit("def f(x):\n    return x.sigmoid()\n")
     y = unit.f(hidden(device))  # saves
     y += 1  # writes
     y.sum().backward()
@@ -249,6 +249,14 @@ def signs_of_a_large_double_tensor(device):
     loss = x.pow(2).sum()  # saves
     x.data.neg_()  # writes
     loss.backward()
+
+
+@finds("silent")
+def version_is_wound_back(device):
+    y = hidden(device).sigmoid()  # saves
+    with torch.autograd._unsafe_preserve_version_counter(y):
+        y.mul_(2)  # writes
+    y.sum().backward()
 
 
 @finds("silent")
@@ -405,7 +413,9 @@ def test_names_the_marked_lines(program, kind, runs_on_gpu, device):
         assert "# saves" in finding.saved_at.source, report
 
 
-@pytest.mark.parametrize("hide", [lambda t: t.detach(), lambda t: t.data], ids=["counted", "silent"])
+@pytest.mark.parametrize(
+    "hide", [lambda t: t.detach(), lambda t: t.data], ids=["counted", "silent"]
+)
 def test_an_older_thread_gets_an_interval_and_no_guess(hide):
     y, go = [], threading.Event()
     thread = threading.Thread(target=lambda: go.wait() and hide(y[0]).mul_(2))

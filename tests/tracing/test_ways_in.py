@@ -22,7 +22,10 @@ def spoil(write=lambda y: y.add_(1)):
 
 
 def test_watch_lets_the_error_through_with_a_note():
-    with pytest.raises(RuntimeError, match="modified by an inplace") as caught, fusedlab.watch() as report:
+    with (
+        pytest.raises(RuntimeError, match="modified by an inplace") as caught,
+        fusedlab.watch() as report,
+    ):
         spoil()
     assert report.error is caught.value
     assert report.verdict in caught.value.__notes__[0]
@@ -63,7 +66,9 @@ def test_an_unrelated_error_is_shown_as_itself():
     ],
 )
 def test_a_missing_private_api_is_never_called_clean(monkeypatch, owner, name, replacement):
-    monkeypatch.setattr(owner, name, replacement) if replacement else monkeypatch.delattr(owner, name)
+    monkeypatch.setattr(owner, name, replacement) if replacement else monkeypatch.delattr(
+        owner, name
+    )
     report = fusedlab.explain(spoil, lambda y: None)
     assert report.error is None
     assert report.verdict.startswith("Incomplete")
@@ -135,7 +140,9 @@ def test_the_script_sees_what_python_gives_it(tmp_path):
         "sys.exit(0)\n"
     )
     arguments = ["src/train.py", "--json", "x", "--", "-h", "--h", "a b"]
-    plain = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    plain = subprocess.run(
+        [sys.executable, *arguments], cwd=tmp_path, capture_output=True, text=True
+    )
     done = command(tmp_path, "--json", "r.json", *arguments)
     assert (done.returncode, done.stdout) == (0, plain.stdout)
     assert json.loads((tmp_path / "r.json").read_text())["error"] is None
@@ -167,8 +174,12 @@ def test_the_report_never_replaces_the_script(tmp_path):
 
 DDP = """
 import sys, torch, torch.distributed as dist
+torch.manual_seed(int(sys.argv[2]))
+class Scaled(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x) * self.running_var
 dist.init_process_group("gloo", init_method=sys.argv[1], rank=int(sys.argv[2]), world_size=2)
-net = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(2))
+net = torch.nn.parallel.DistributedDataParallel(Scaled(2))
 for _ in range(2):
     net(torch.randn(4, 2)).sum().backward()
 y = torch.randn(2, requires_grad=True).exp()
@@ -187,7 +198,9 @@ def test_two_processes_under_ddp(tmp_path, monkeypatch):
     store = (tmp_path / "store").as_uri()
     ranks = [subprocess.Popen([*line, f"{r}.json", "s.py", store, r], cwd=tmp_path) for r in "01"]
     assert all(rank.wait(120) for rank in ranks)
-    findings = json.loads((tmp_path / "1.json").read_text())["findings"]
+    findings = json.loads((tmp_path / "0.json").read_text())["findings"]
     found = [(f["kind"], f["saved_at"]["line"], f["written_at"]["line"]) for f in findings]
-    assert found == [("overwritten", 10, 11), ("silent", 7, 8)]
-    assert "broadcast_buffers=False" in findings[0]["fix"]
+    assert found == [("silent", 11, 12), ("silent", 6, 6)]
+    assert findings[1]["written_at"]["callers"][0]["line"] == 15
+    # On the other rank, the broadcast from rank 0 is the first to change the buffer.
+    assert "broadcast_buffers=False" in (tmp_path / "1.json").read_text()
