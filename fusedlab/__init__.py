@@ -4,9 +4,23 @@ from typing import Any
 
 from fusedlab import functional, nn
 from fusedlab.diagnose import explain, watch
+from fusedlab.footprint import compare, estimate, estimate_for_cuda, measure
+from fusedlab.fusion import fuse
 from fusedlab.ops.backends import backend_for, use_backend
 
-__all__ = ["backend_for", "explain", "functional", "nn", "use_backend", "watch"]
+__all__ = [
+    "backend_for",
+    "compare",
+    "estimate",
+    "estimate_for_cuda",
+    "explain",
+    "functional",
+    "fuse",
+    "measure",
+    "nn",
+    "use_backend",
+    "watch",
+]
 
 
 def load_ipython_extension(shell: Any) -> None:

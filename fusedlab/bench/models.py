@@ -39,3 +39,11 @@ def step(model: nn.Module, batch: Tensor) -> None:
     """Forward and backward. The gradients are let go, so that every step allocates the same."""
     model(batch).sum().backward()
     model.zero_grad()
+
+
+def digit_classifier(activation: type[nn.Module] = nn.ReLU, p: float = 0.3) -> nn.Sequential:
+    return nn.Sequential(
+        *(nn.Linear(64, 128), activation(), nn.Dropout(p)),
+        *(nn.Linear(128, 128), activation(), nn.Dropout(p)),
+        nn.Linear(128, 10),
+    )

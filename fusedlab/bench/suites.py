@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-from fusedlab.bench import ops, tracing
+from fusedlab.bench import ops, tracing, training
 from fusedlab.bench.table import Table
 from fusedlab.ops.backends import backend_for
 
@@ -15,6 +15,8 @@ SUITES: dict[str, Callable[[str, float], Table]] = {
     "relu": ops.relu,
     "family": ops.family,
     "channels": ops.channels,
+    "models": training.whole_models,
+    "digits": training.accuracy,
     "explain": tracing.overhead,
 }
 

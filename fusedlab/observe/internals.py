@@ -13,6 +13,7 @@ Node = Any  # torch.autograd.graph.Node describes too little of the real classes
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _SLOT_PREFIX = "_raw_saved_"
+MODULE_CALL = nn.Module._call_impl.__code__
 
 
 def shows_saved_tensors() -> bool:
@@ -161,4 +162,17 @@ def never_compiled(*, nor_callees: bool) -> Callable[[F], F]:
     return mark
 
 
-MODULE_CALL = nn.Module._call_impl.__code__
+def push_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> bool:
+    """Unless other hooks are at work, or torch.func has forbidden them."""
+    if has_saved_tensor_hooks() or not _C._autograd._saved_tensors_hooks_is_enabled():
+        return False
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return True
+
+
+def pop_saved_tensor_hooks() -> None:
+    _C._autograd._pop_saved_tensors_default_hooks()
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, function, nest)

@@ -83,7 +83,8 @@ def _in_plain_ops(x: Tensor, call: Call, seed: Tensor | None) -> Tensor:
     """The same result from built-in ops alone, which every tracer and transform understands."""
     recipe, inside = call.recipe, part(x, call.window)
     records = torch.is_grad_enabled() and x.requires_grad
-    if call.inplace and seed is None and not records:
+    saves_output_anyway = recipe.rule.saves == "output" and call.window is None
+    if call.inplace and seed is None and (saves_output_anyway or not records):
         recipe.stock_activation(inside, inplace=True)
         return x
     # Some stock activations save their input, which the write below would spoil.

@@ -1,0 +1,1 @@
+"""What is alive, and which backward node holds it: measured, or estimated on fake tensors."""

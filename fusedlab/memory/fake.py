@@ -1,0 +1,160 @@
+"""Run on fake tensors, which have shapes and no values, and count their storages."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from fusedlab.memory.data import Sample, Usage
+from fusedlab.memory.holdings import Holdings
+from fusedlab.observe import internals
+from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.patches import observing
+from fusedlab.observe.sandbox import sandboxed
+
+_NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
+
+
+def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usage:
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    holdings = _FakeHoldings(root, mode, like_cuda)
+    counter = _StorageCounter(holdings)
+    with ExitStack() as stack:
+        entered: dict[int, object] = {}
+
+        def protect(thing: object, *_: Any) -> None:
+            """Or a real module or optimizer would be left with fake buffers and state."""
+            if id(thing) not in entered:
+                entered[id(thing)] = thing
+                stack.enter_context(sandboxed(thing))
+
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(protect))
+        stack.enter_context(register_optimizer_step_pre_hook(protect))
+        with mode, counter, observing(holdings.interceptor):
+            run()
+            samples = tuple(counter.samples)
+    holdings.check_complete()
+    device = "cuda" if like_cuda else "fake tensors"
+    return Usage(device, True, samples, holdings.at_the_most())
+
+
+class _FakeHoldings(Holdings):
+    """Hands each call fake twins of real tensors, so that no gradient or write reaches those."""
+
+    def __init__(self, root: FrameType, mode: fake_tensor.FakeTensorMode, like_cuda: bool) -> None:
+        super().__init__(root)
+        self._mode, self._like_cuda = mode, like_cuda
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def before(self, call: Call) -> None:
+        super().before(call)
+        if _moves_to_missing_cuda(call):
+            call.func = _refuse_cuda
+        elif call.name in _READ_VALUES:
+            call.func = partial(_refuse_values, call.name)
+        elif self._like_cuda and call.func is nn.functional.dropout:
+            call.func = _dropout_as_on_cuda
+        elif call.kind == "op":
+            call.func = partial(_or_refuse_values, call.name, call.func)
+        if not all(isinstance(tensor, fake_tensor.FakeTensor) for tensor in call.tensors):
+            call.func = partial(self._on_twins, call.func)
+
+    def _on_twins(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with internals.no_function_modes(), _disable_current_modes():
+            args, kwargs = internals.map_tensors(self._twin, (args, kwargs))
+        return func(*args, **kwargs)
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, fake_tensor.FakeTensor):
+            return tensor
+        if id(tensor) not in self._twins:
+            # A scalar keeps its value: an optimizer reads its step count.
+            is_scalar = tensor.dim() == 0 and not tensor.requires_grad and not tensor.is_meta
+            convert = self._mode.fake_tensor_converter.from_real_tensor
+            twin = convert(self._mode, tensor.clone() if is_scalar else tensor, is_scalar)
+            self._twins[id(tensor)] = (tensor, twin)
+        return self._twins[id(tensor)][1]
+
+
+class _StorageCounter(TorchDispatchMode):
+    """Misses what a kernel allocates for itself, which is why the result is an estimate."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        super().__init__()
+        self.samples = [Sample(0, False)]
+        self._holdings = holdings
+        self._live: dict[int, weakref.ref[Any]] = {}
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saves importing the compiler, which takes longer than the estimate
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if outputs := tensors_in(result):
+            inputs = map(internals.storage_of, tensors_in((args, kwargs)))
+            old = {internals.identity(storage) for storage in inputs if storage is not None}
+            for output in outputs:
+                self._count(output, old)
+        return result
+
+    def _count(self, tensor: Tensor, old: set[int]) -> None:
+        storage = internals.storage_of(tensor)
+        if storage is None or (key := internals.identity(storage)) in old or key in self._live:
+            return
+        self._live[key] = weakref.ref(storage, partial(self._free, key, storage.nbytes()))
+        self._change(storage.nbytes())
+
+    def _free(self, key: int, size: int, _: object) -> None:
+        del self._live[key]
+        self._change(-size)
+
+    def _change(self, size: int) -> None:
+        in_backward = self._holdings.backward_depth > 0
+        self.samples.append(Sample(self.samples[-1].live_bytes + size, in_backward))
+
+
+def _dropout_as_on_cuda(
+    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """On CUDA, out-of-place dropout saves a bool mask. On the CPU it saves noise like its input."""
+    if training and not inplace and 0 < p < 1:
+        return torch.native_dropout(input, p, True)[0]
+    return nn.functional.dropout(input, p, training, inplace)
+
+
+def _moves_to_missing_cuda(call: Call) -> bool:
+    values = (call.name, *call.args, *call.kwargs.values())
+    devices = (str(value) for value in values if isinstance(value, (str, torch.device)))
+    return any(name.startswith("cuda") for name in devices) and not torch.cuda.is_available()
+
+
+def _refuse_cuda(*args: Any, **kwargs: Any) -> NoReturn:
+    # Autograd would abort the process on a fake CUDA tensor.
+    raise RuntimeError(
+        "this machine has no CUDA, so estimate cannot put tensors there. "
+        "Leave them on the CPU and call fusedlab.estimate_for_cuda."
+    )
+
+
+def _or_refuse_values(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return func(*args, **kwargs)
+    except _NO_VALUES:
+        _refuse_values(name)
+
+
+def _refuse_values(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"`{name}` needs real values, and estimate runs on fake tensors, which have only shapes. "
+        "Leave that step out, or use fusedlab.measure."
+    ) from None
