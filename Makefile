@@ -13,6 +13,7 @@ lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.
 gpu:

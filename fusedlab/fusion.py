@@ -103,7 +103,7 @@ def _apply(change: Change, undo: ExitStack) -> None:
 
 def _replace(slot: Slot, module: nn.Module, undo: ExitStack) -> None:
     parent, attribute = slot
-    # A copied or unpickled decoder layer falls back to F.relu unless its __dict__ has an activation.
+    # A copied or unpickled decoder layer falls back to F.relu if its __dict__ has no activation.
     is_also_plain = isinstance(parent, TRANSFORMER_LAYERS) and attribute == "activation"
     homes: list[dict[str, Any]] = [parent._modules, *([vars(parent)] * is_also_plain)]
     for home in homes:

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlab.bench.layer import Layer, P, time_layers, variants
-from fusedlab.bench.table import Cell, Table
+from fusedlab.bench.table import Table
 from fusedlab.bench.timing import interleaved
 from fusedlab.functional import act_dropout
 from fusedlab.nn import HalfReLU
 from fusedlab.ops.activations import ACTIVATIONS
 from fusedlab.ops.checks import DTYPES
+from fusedlab.views.tables import Cell
 
 
 def relu(device: str, seconds: float) -> Table:

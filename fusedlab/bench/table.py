@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-Cell = str | float | None  # None marks a variant that could not run
+from fusedlab.views.tables import Cell
 
 
 @dataclass(frozen=True)

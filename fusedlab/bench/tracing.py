@@ -7,7 +7,7 @@ import torch
 
 from fusedlab.bench import models
 from fusedlab.bench.table import Table
-from fusedlab.bench.timing import interleaved
+from fusedlab.bench.timing import Action, interleaved
 from fusedlab.diagnose import explain
 
 
@@ -44,7 +44,7 @@ def overhead(device: str, seconds: float) -> Table:
     workloads |= {f"{count:,} tiny ops": partial(tiny_ops, count) for count in (2_500, 10_000)}
     rows = []
     for name, work in workloads.items():
-        steps = {
+        steps: dict[str, Action] = {
             "plain": work,
             "anomaly": partial(in_anomaly_mode, work),
             "explain": partial(explain, work),

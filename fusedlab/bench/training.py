@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from fusedlab.bench import models
 from fusedlab.bench.compiler import compile_obstacle, compiled
-from fusedlab.bench.table import Cell, Table
+from fusedlab.bench.table import Table
 from fusedlab.bench.timing import interleaved
 from fusedlab.footprint import measure
 from fusedlab.fusion import fuse
 from fusedlab.nn import ReLUDropout
+from fusedlab.views.tables import Cell
 
 SEEDS = 5
 
@@ -32,7 +33,7 @@ def whole_models(device: str, seconds: float) -> Table:
         nets: dict[str, nn.Module] = {"stock": stock, "fuse": copy.deepcopy(stock)}
         fuse(nets["fuse"], batch)
         if name == "MLP":
-            pairs = ((copy.deepcopy(linear), ReLUDropout(0.1, True)) for linear in stock[::3])
+            pairs = ((copy.deepcopy(linear), ReLUDropout(0.1, True)) for linear in list(stock)[::3])
             nets["ReLUDropout"] = nn.Sequential(*(layer for pair in pairs for layer in pair))
             if compile_obstacle(device) is None:
                 nets["torch.compile"] = compiled(copy.deepcopy(stock))

@@ -23,7 +23,8 @@ def shows_saved_tensors() -> bool:
 
 def saved_by(node: Node) -> Iterator[tuple[str, Any]]:
     """What a node saved, by name and with no version check. A hook may have packed it."""
-    for attribute, slot in _slots(type(node)):
+    node_type: type = type(node)
+    for attribute, slot in _slots(node_type):
         try:
             raw = getattr(node, attribute)  # never keep this: it dangles once the node has died
         except RuntimeError:  # backward has freed it

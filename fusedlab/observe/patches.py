@@ -17,20 +17,40 @@ _SCRIPTED = partial(wrappers.as_one_op, "TorchScript")
 # Each row: the owner, its attribute, the wrapper, and what goes unseen if the attribute is missing.
 PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
     ("torch.autograd", "_engine_run_backward", wrappers.run_backward, "backward passes"),
-    ("torch.autograd.function:_SingleLevelFunction", "apply", wrappers.apply_function, "custom Functions"),
+    (
+        "torch.autograd.function:_SingleLevelFunction",
+        "apply",
+        wrappers.apply_function,
+        "custom Functions",
+    ),
     ("torch.autograd.function:FunctionCtx", "mark_dirty", wrappers.mark_dirty, "custom Functions"),
-    ("torch:_C._autograd", "_push_saved_tensors_default_hooks", wrappers.push_hooks, "saved-tensor hooks and checkpoints"),
+    (
+        "torch:_C._autograd",
+        "_push_saved_tensors_default_hooks",
+        wrappers.push_hooks,
+        "saved-tensor hooks and checkpoints",
+    ),
     # Where this one is missing, a custom Function keeps a checkpoint's inputs.
     ("torch.utils.checkpoint", "_make_saved_tensor", wrappers.keep_checkpoint_input, None),
-    ("torch.distributed", "_broadcast_coalesced", partial(wrappers.as_one_op, "broadcast_buffers"), None),
-    ("torch:_C._autograd", "_unsafe_set_version_counter", partial(wrappers.as_one_op, "version reset"), None),
+    (
+        "torch.distributed",
+        "_broadcast_coalesced",
+        partial(wrappers.as_one_op, "broadcast_buffers"),
+        None,
+    ),
+    (
+        "torch:_C._autograd",
+        "_unsafe_set_version_counter",
+        partial(wrappers.as_one_op, "version reset"),
+        None,
+    ),
     ("torch:ScriptFunction", "__call__", _SCRIPTED, "TorchScript"),
     ("torch:ScriptMethod", "__call__", _SCRIPTED, "TorchScript"),
     ("torch.nn:TransformerEncoder", "forward", wrappers.keep_fast_path, None),
     ("torch.nn:TransformerEncoderLayer", "forward", wrappers.keep_fast_path, None),
     ("torch.nn:MultiheadAttention", "forward", wrappers.keep_fast_path, None),
     ("threading:Thread", "start", wrappers.start_thread, "other threads"),
-]  # fmt: skip
+]
 
 _lock = threading.Lock()
 _users: list[Interceptor] = []

@@ -41,7 +41,7 @@ class Site:
 
 @dataclass
 class Link:
-    """An activation whose output goes into a dropout. A side that is a function call has no site."""
+    """An activation that feeds a dropout. A side that is a function call has no site."""
 
     activation: Site | None
     dropout: Site | None

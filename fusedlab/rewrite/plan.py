@@ -53,7 +53,8 @@ def plan(links: list[Link]) -> tuple[list[Change], list[Skip]]:
             if not reason:
                 changes.append(_change(activation, dropout, seen, is_written))
         if reason:
-            skips.append(Skip(activation and activation.name, dropout and dropout.name, reason))
+            first, second = (site.name if site else None for site in (activation, dropout))
+            skips.append(Skip(first, second, reason))
     return changes, skips
 
 

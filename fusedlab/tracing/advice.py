@@ -10,18 +10,30 @@ _NEEDS = (
     (r"Tanh", "result", "The slope of tanh is 1 − y², from its output y."),
     (r"Exp", "result", "The slope of exp is its own output."),
     (r"(Log)?Softmax|Sqrt|Rsqrt|Reciprocal", "result", "Its slope is computed from its output."),
-    (r"Mul|Mm|Bmm|Addmm|Mv|Dot|Baddbmm", "", "The gradient of each factor is computed from the other factor."),
+    (
+        r"Mul|Mm|Bmm|Addmm|Mv|Dot|Baddbmm",
+        "",
+        "The gradient of each factor is computed from the other factor.",
+    ),
     (r"Convolution", "input", "The weight's gradient is computed from the input."),
     (r"Convolution", "weight", "The input's gradient is computed from the weight."),
     (r"Div", "", "The gradients of a quotient are computed from its operands."),
-    (r"\w*Norm", "self|input", "Its gradient is computed from the input that it normalised or measured."),
+    (
+        r"\w*Norm",
+        "self|input",
+        "Its gradient is computed from the input that it normalised or measured.",
+    ),
     (r"\w+", "mask|condition", "It says which elements get a gradient."),
     (r"\w+", "ind|target", "It says where each gradient goes."),
-    (r"Checkpoint|checkpoint", "", "A checkpoint runs its function again in backward, from this input."),
+    (
+        r"Checkpoint|checkpoint",
+        "",
+        "A checkpoint runs its function again in backward, from this input.",
+    ),
     (r"CompiledFunction", "", "The compiled region keeps it for its own backward."),
     (r"\w+", r"tensors|ctx\.", "The Function's backward reads it."),
     (r"\w+", "result|output", "Its gradient is computed from its output."),
-)  # fmt: skip
+)
 
 _FIXES = {
     "carried state": (
@@ -63,7 +75,9 @@ _FIXES = {
         "parts in a list and `torch.stack` them, or use `torch.where`."
     ),
     "running statistics": "Run backward before the next forward in training mode.",
-    "outside PyTorch": "Copy the array before you change it (`.numpy().copy()`), or change it after backward.",
+    "outside PyTorch": (
+        "Copy the array before you change it (`.numpy().copy()`), or change it after backward."
+    ),
     ".data": (
         "`.data` hides the write from autograd. Write after backward, under `torch.no_grad()`, or "
         "write into a `.clone()`."
@@ -73,7 +87,7 @@ _FIXES = {
         "write out of place."
     ),
     "missing mark_dirty": (
-        "Call `ctx.mark_dirty(x)` in the Function's forward and return x, or leave the input as it is."
+        "Call `ctx.mark_dirty(x)` in the Function's forward and return x, or do not write to x."
     ),
     "unseen write": (
         "Look in that interval for an extension, an older thread or other code outside PyTorch's "

@@ -55,7 +55,7 @@ def checksum(storage: UntypedStorage | None, region: Region | None) -> int | Non
     steps = (start, length, *(stride for _, stride in outer))
     width = next(width for width in _WORDS if all(step % width == 0 for step in steps))
     words = torch.empty(0, dtype=_WORDS[width], device=device).set_(
-        storage,  # type: ignore[arg-type]
+        storage,
         start // width,
         (*(count for count, _ in outer), length // width),
         (*(stride // width for _, stride in outer), 1),

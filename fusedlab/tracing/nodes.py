@@ -116,7 +116,7 @@ class Nodes:
                 record.saves.append(save)
 
     def _is_out_of_reach(self, saved: Tensor, call: Call) -> bool:
-        """Whether the op made it for its own use, as dropout does its noise. Nobody can write it."""
+        """Whether the op made it for its own use, as dropout does its noise. Nobody writes it."""
         return (
             call.kind == "op"
             and internals.version(saved) == 0

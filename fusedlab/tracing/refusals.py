@@ -37,7 +37,7 @@ _REFUSALS = (
         "multi-output view",
         r"function that returns multiple views|one of several views",
         "split, chunk, unbind and a for loop over a tensor make all their views with one node. "
-        "Autograd cannot rebuild that node's history after a write to any of them, or to their base.",
+        "Autograd cannot rebuild that node's history after a write to any of them, or their base.",
         f"{_OUT_OF_PLACE} Views made one at a time, with a slice or `narrow`, may be written.",
     ),
     Refusal(

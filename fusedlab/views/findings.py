@@ -66,12 +66,7 @@ def prose_html(text: str) -> str:
 
 
 def verdict_html(text: str, good: bool | None) -> str:
-    """The mark says it too, for readers who cannot tell the colours apart."""
-    colour, mark = {
-        True: (palette.GREEN, "✓"),
-        False: (palette.RED, "✗"),
-        None: (palette.BLUE, "•"),
-    }[good]
+    colour, mark = palette.MARKS[good]
     return (
         f'<div class="fusedlab-verdict tex2jax_ignore" style="border-left:4px solid {colour};'
         f'background:{colour}1c;padding:6px 10px;margin:6px 0;font-size:14px;line-height:1.4">'

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from fusedlab.bench.table import Cell
 from fusedlab.memory.data import Usage
+from fusedlab.views.tables import Cell
 from fusedlab.views.wording import where
 
 MIB = 2**20

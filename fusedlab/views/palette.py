@@ -11,6 +11,9 @@ TEAL = "#2bb3c0"
 PINK = "#d473a8"
 OLIVE = "#9a9a2e"
 
+# For good, bad and neither. The mark is for readers who cannot tell the colours apart.
+MARKS = {True: (GREEN, "✓"), False: (RED, "✗"), None: (BLUE, "•")}
+
 _VARIANTS = {
     "stock": BLUE,
     "eager": BLUE,
@@ -29,7 +32,8 @@ _OTHERS = (BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK, OLIVE)
 
 
 def colours(names: list[str]) -> list[str]:
-    """One colour a name: the course's variants keep theirs, and other names take what is free."""
+    """The course's variants keep their colour, also as "fused: 1 bit". Others take what is free."""
+    names = [head if (head := name.partition(":")[0]) in _VARIANTS else name for name in names]
     taken = {_VARIANTS[name] for name in names if name in _VARIANTS}
     free = [colour for colour in _OTHERS if colour not in taken] or list(_OTHERS)
     others = [name for name in names if name not in _VARIANTS]

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from html import escape
 
-from fusedlab.bench.table import Cell
+Cell = str | float | None  # None marks a variant that could not run
 
 
 def text_table(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
-    lines = [list(columns), *([_format(cell) for cell in row] for row in rows)]
+    lines = [list(columns), *([format_cell(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     pads = [str.rjust if numeric else str.ljust for numeric in _numeric(columns, rows)]
@@ -23,7 +23,7 @@ def html_table(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
     def line(tag: str, cells: Sequence[Cell]) -> str:
         style = "padding:2px 10px;border-bottom:1px solid #8884;line-height:1.4;text-align:"
         return "".join(
-            f'<{tag} style="{style}{side}">{escape(_format(cell))}</{tag}>'
+            f'<{tag} style="{style}{side}">{escape(format_cell(cell))}</{tag}>'
             for side, cell in zip(sides, cells, strict=True)
         )
 
@@ -38,7 +38,7 @@ def _numeric(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> list[boo
     return [any(isinstance(row[at], (int, float)) for row in rows) for at in range(len(columns))]
 
 
-def _format(cell: Cell) -> str:
+def format_cell(cell: Cell) -> str:
     if isinstance(cell, float):
         return f"{cell:.2f}" if abs(cell) < 10 else f"{cell:.1f}"
     return "n/a" if cell is None else str(cell)

@@ -44,7 +44,8 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
     for lane, label in lanes.items():
         drawing.add(Text(xs[lane] - 18, 13, _clip(label, 21), 12, bold=True))
 
-    y, spots = float(_TOP), {}
+    y = float(_TOP)
+    spots: dict[Event, tuple[float, float]] = {}
     for at, row in enumerate(rows):
         if row.follows_gap:
             drawing.add(Text(40, y + 7, "⋮", 12, GREY))

@@ -1,5 +1,6 @@
 import copy
 import json
+from itertools import pairwise
 
 import pytest
 import torch
@@ -62,7 +63,7 @@ def test_each_storage_counts_once_and_parameters_not_at_all(run):
     assert report.by_module["Sequential.3 (Dropout)"] == MIB
     assert list(report.by_line.values()) == [report.saved_bytes] == [3 * MIB]
     phases = [sample.in_backward for sample in report.over_time]
-    assert sum(now and not before for before, now in zip(phases, phases[1:])) == 3
+    assert sum(now and not before for before, now in pairwise(phases)) == 3
     assert ("Estimated" in str(report)) == report.estimated == (run is fusedlab.estimate)
 
 

@@ -59,19 +59,58 @@ class Seq2Seq(nn.Transformer):
 
 
 MODELS = {
-    "thread A": (lambda: nn.Sequential(nn.Conv2d(3, 1, 1), nn.ReLU(True), nn.Dropout(inplace=True)), (1, 3, 16, 16), 1),
+    "thread A": (
+        lambda: nn.Sequential(nn.Conv2d(3, 1, 1), nn.ReLU(True), nn.Dropout(inplace=True)),
+        (1, 3, 16, 16),
+        1,
+    ),
     "thread B": (vgg, (2, 3, 32, 32), 3),
-    "like AlexNet": (lambda: nn.Sequential(nn.Dropout(), nn.Linear(8, 8), nn.ReLU(True), nn.Dropout(), nn.Linear(8, 8), nn.ReLU(True)), (4, 8), 1),
-    "like MobileNetV3": (lambda: nn.Sequential(nn.Linear(8, 8), nn.Hardswish(True), nn.Dropout(0.2, True), nn.Linear(8, 2)), (4, 8), 1),
-    "like ViT": (lambda: nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.1), nn.Linear(8, 8), nn.Dropout(0.1)), (2, 4, 8), 1),
-    "across containers": (lambda: nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.ELU()), nn.Dropout()), (4, 8), 1),
-    "unbatched channels": (lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.ReLU(), nn.Dropout1d()), (4, 8), 1),
-    "encoder layers": (lambda: nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)), (2, 4, 8), 1),
+    "like AlexNet": (
+        lambda: nn.Sequential(
+            nn.Dropout(),
+            nn.Linear(8, 8),
+            nn.ReLU(True),
+            nn.Dropout(),
+            nn.Linear(8, 8),
+            nn.ReLU(True),
+        ),
+        (4, 8),
+        1,
+    ),
+    "like MobileNetV3": (
+        lambda: nn.Sequential(
+            nn.Linear(8, 8), nn.Hardswish(True), nn.Dropout(0.2, True), nn.Linear(8, 2)
+        ),
+        (4, 8),
+        1,
+    ),
+    "like ViT": (
+        lambda: nn.Sequential(
+            nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.1), nn.Linear(8, 8), nn.Dropout(0.1)
+        ),
+        (2, 4, 8),
+        1,
+    ),
+    "across containers": (
+        lambda: nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.ELU()), nn.Dropout()),
+        (4, 8),
+        1,
+    ),
+    "unbatched channels": (
+        lambda: nn.Sequential(nn.Conv1d(4, 4, 1), nn.ReLU(), nn.Dropout1d()),
+        (4, 8),
+        1,
+    ),
+    "encoder layers": (
+        lambda: nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)),
+        (2, 4, 8),
+        1,
+    ),
     "like timm's Mlp": (lambda: Net(plain, nn.GELU("tanh")), (2, 4, 8), 1),
     "like T5": (lambda: Net(branches_on_values), (2, 4, 8), 1),
     "transformer, relu": (lambda: Seq2Seq("relu"), (2, 4, 8), 2),
     "transformer, gelu": (lambda: Seq2Seq("gelu"), (2, 4, 8), 2),
-}  # fmt: skip
+}
 CASES = [(name, True) for name in MODELS] + [(name, False) for name in list(MODELS)[:8]]
 
 
@@ -168,9 +207,14 @@ def squared_first(m, hidden):
         (lambda m, x: squared_first(m, m.fc1(x)), False),
         (lambda m, x: residual_of(m, m.fc1(x)) if not m.training else plain(m, x), False),
         (lambda m, x: checkpoint(lambda h: m.drop(m.act(h)), m.fc1(x), use_reentrant=False), False),
-        (lambda m, x: checkpoint(lambda h: m.drop(m.act(m.fc1(h).exp())), x, use_reentrant=False), False),
+        (
+            lambda m, x: checkpoint(
+                lambda h: m.drop(m.act(m.fc1(h).exp())), x, use_reentrant=False
+            ),
+            False,
+        ),
     ],
-)  # fmt: skip
+)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_writes_in_place_only_where_nothing_else_needs_the_input(wiring, inplace, frozen):
     net, x = Net(wiring).requires_grad_(not frozen), torch.randn(4, 8)

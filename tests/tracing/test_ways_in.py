@@ -12,7 +12,11 @@ import fusedlab
 from fusedlab.observe import internals
 from fusedlab.views.timeline import draw_timeline
 
-BUG = "import torch\ny = torch.ones(2, requires_grad=True).exp()\ny += 1  # <b>é\ny.sum().backward()\n"
+BUG = """import torch
+y = torch.ones(2, requires_grad=True).exp()
+y += 1  # <b>é
+y.sum().backward()
+"""
 
 
 def spoil(write=lambda y: y.add_(1)):
