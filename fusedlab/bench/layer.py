@@ -35,13 +35,20 @@ def time_layers(
     dtype: torch.dtype = torch.float32,
     device: str = "cpu",
     seconds: float = 2.0,
+    grad: bool = True,
 ) -> dict[str, float]:
-    """Seconds for forward plus backward of each layer, on fresh normal values each time."""
-    values, buffer, grad = (torch.randn(tuple(shape), dtype=dtype, device=device) for _ in range(3))
+    """Seconds for forward, and with `grad` backward, of each layer on fresh normal values.
+
+    A layer may overwrite its input, and returns a tensor of the same shape.
+    """
+    values, buffer, incoming = (torch.randn(*shape, dtype=dtype, device=device) for _ in range(3))
     weight = torch.zeros((), device=device, requires_grad=True)
 
     def step(layer: Layer) -> None:
-        layer(_PreviousLayer.apply(weight, buffer)).backward(grad)
+        if grad:
+            layer(_PreviousLayer.apply(weight, buffer)).backward(incoming)
+        else:
+            layer(buffer)
 
     steps = {name: partial(step, layer) for name, layer in layers.items()}
     return interleaved(steps, seconds=seconds, device=device, prepare=lambda: buffer.copy_(values))

@@ -1,1 +1,42 @@
-"""Panels and exercises for the notebooks."""
+"""What the notebooks are built from. An experiment's code stands in its cell; this draws it."""
+
+from importlib.util import find_spec
+
+if _missing := [name for name in ("ipywidgets", "matplotlib") if not find_spec(name)]:
+    raise ImportError(f"fusedlab.lab needs the lab extra: pip install {' '.join(_missing)}")
+
+from fusedlab.bench.layer import time_layers
+from fusedlab.lab.blocks import code, table, values, verdict
+from fusedlab.lab.controls import devices
+from fusedlab.lab.exercises import exercise
+from fusedlab.lab.experiments import case, experiment, predict
+from fusedlab.lab.kernels import inductor_calls, kernel_source
+from fusedlab.lab.outcomes import gradients
+from fusedlab.lab.panels import panel, show
+from fusedlab.lab.steps import stepper
+from fusedlab.memory.traffic import bytes_moved
+from fusedlab.views.charts import bars, curves
+from fusedlab.views.grids import matrix
+
+__all__ = [
+    "bars",
+    "bytes_moved",
+    "case",
+    "code",
+    "curves",
+    "devices",
+    "exercise",
+    "experiment",
+    "gradients",
+    "inductor_calls",
+    "kernel_source",
+    "matrix",
+    "panel",
+    "predict",
+    "show",
+    "stepper",
+    "table",
+    "time_layers",
+    "values",
+    "verdict",
+]

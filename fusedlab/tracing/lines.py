@@ -22,6 +22,7 @@ class LineWatch:
         self._ledger, self._locator, self._interceptor = ledger, locator, interceptor
         self._thread = threading.get_ident()
         self._began, self._spent = time.perf_counter(), 0.0
+        self._longest = 0.0  # look, which is forgiven: it may be a pause for garbage collection
         self._on = False
         self._since: Place | None = None
         self._exact = True
@@ -50,11 +51,12 @@ class LineWatch:
         if not self._on or owner_of(frame.f_code.co_filename) is not Owner.USER:
             return None
         now = time.perf_counter()
-        if self._spent > _FREE_SECONDS + _SHARE * (now - self._began):
+        if self._spent - self._longest > _FREE_SECONDS + _SHARE * (now - self._began):
             self._exact = False
         else:
             self._interceptor.tell(self._look, frame.f_back if event == "return" else frame)
-            self._spent += time.perf_counter() - now
+            took = time.perf_counter() - now
+            self._spent, self._longest = self._spent + took, max(self._longest, took)
         return self._trace if self._on else None
 
     def _look(self, next_frame: FrameType | None) -> None:

@@ -8,7 +8,7 @@ from itertools import groupby
 from fusedlab.tracing.data import Event, Finding, Timeline
 from fusedlab.views.drawing import MONO_WIDTH, Box, Drawing, Line, Text
 from fusedlab.views.palette import BLUE, GREY, INK, ORANGE, RED
-from fusedlab.views.wording import headline
+from fusedlab.views.wording import as_typed, headline
 
 MAX_ROWS = 16
 _MAX_LANES = 3
@@ -18,6 +18,7 @@ _CODE_SIZE = 11.5
 _LANE_WIDTH = 158
 _STEP = 24
 _TOP = 30
+_SHORT_NAMES = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}
 
 
 @dataclass
@@ -171,9 +172,7 @@ def _draw_mark(drawing: Drawing, event: Event, x: float, y: float, is_culprit: b
         return
     colour = RED if is_culprit else ORANGE
     badge = {"refused write": "✗", "uncounted write": "≠"}.get(event.kind, f"v{event.version}")
-    op = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}.get(
-        event.op, event.op
-    )
+    op = _SHORT_NAMES.get(event.op) or as_typed(event.op, event.place)
     verb = {"write": "writes", "uncounted write": "uncounted", "refused write": "refused"}.get(
         event.kind, ""
     )

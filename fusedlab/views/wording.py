@@ -8,6 +8,7 @@ from fusedlab.observe.places import Line, Place
 from fusedlab.tracing.data import Alias, Finding
 
 _CELL = re.compile(r"ipykernel_\d+|^<ipython-input|^<cell")
+_AUGMENTED = {"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
 _NOUNS = {
     "leaf": "a leaf that requires grad",
     "view of a leaf": "a view of a leaf that requires grad",
@@ -108,8 +109,14 @@ def _writer(finding: Finding) -> str:
 def _op(finding: Finding) -> str:
     if finding.written_at and finding.written_at.in_optimizer:
         return "an optimizer step"
-    op = finding.written_by or "a write"
+    op = as_typed(finding.written_by or "a write", finding.written_at)
     return {"__setitem__": "an assignment", ".data =": "an assignment to .data"}.get(op, op)
+
+
+def as_typed(op: str, place: Place | None) -> str:
+    """PyTorch calls it add_, where the line says +=."""
+    symbol, source = _AUGMENTED.get(op), place.source if place else ""
+    return symbol if symbol and symbol in source and op not in source else op
 
 
 def _line(place: Place, other: Place | None) -> str:

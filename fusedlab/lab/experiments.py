@@ -1,0 +1,62 @@
+"""Panels that run their function under the recorder: a verdict, then the version timeline."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from fusedlab.lab.blocks import Block, Verdict
+from fusedlab.lab.controls import Control
+from fusedlab.lab.outcomes import outcome
+from fusedlab.lab.panels import Function, Panel, labelled
+
+_GUESSES = {"?": None, "right gradient": "right", "an error": "error", "wrong gradient": "wrong"}
+
+
+def experiment(
+    *, reference: Function | Mapping[str, Any] | None = None, **controls: object
+) -> Callable[[Function], Panel]:
+    """Run the function's forward and backward at each setting of the controls.
+
+    To check its gradients, have it return its leaves, and give a `reference`: another function,
+    which gets the arguments that it names, or the settings at which this one is surely right.
+    """
+
+    def decorate(function: Function) -> Panel:
+        def body(**arguments: Any) -> list[Block]:
+            if isinstance(reference, Mapping):
+                twin = partial(function, **arguments | safe)
+            elif reference:
+                named = inspect.signature(reference).parameters.keys() & arguments.keys()
+                twin = partial(reference, **{name: arguments[name] for name in named})
+            return outcome(partial(function, **arguments), twin if reference else None).blocks
+
+        settings = reference if isinstance(reference, Mapping) else {}
+        safe = {name: Control(name, controls[name]).argument(s) for name, s in settings.items()}
+        return Panel(body, controls, function).open()
+
+    return decorate
+
+
+def case(label: str, *, reference: Function | None = None) -> Callable[[Function], Panel]:
+    """An experiment with no controls, whose verdict carries a label."""
+    return lambda function: Panel(
+        lambda: labelled(label, outcome(function, reference).blocks), {}, function
+    ).open()
+
+
+def predict(*, reference: Function | None = None) -> Callable[[Function], Panel]:
+    """Ask what the function's backward will give. It runs only after the learner has guessed."""
+
+    def decorate(function: Function) -> Panel:
+        def body(your_guess: str | None) -> list[Block]:
+            if your_guess is None:
+                return [Verdict("What will backward give? Choose, and the code runs.", None)]
+            result = outcome(function, reference)
+            is_right = result.kind == your_guess
+            reply = "Your guess was right." if is_right else "That is not what happens."
+            return [reply, *result.blocks]
+
+        return Panel(body, {"your_guess": _GUESSES}, function).open()
+
+    return decorate

@@ -1,0 +1,111 @@
+"""Run a piece of code under the recorder, check its gradient, and say what happened."""
+
+import re
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusedlab.diagnose import explain
+from fusedlab.lab.blocks import Block, Folded, Verdict, as_blocks
+from fusedlab.lab.panels import seeded
+from fusedlab.observe.places import Owner, owner_of
+from fusedlab.views.charts import curves
+from fusedlab.views.findings import finding_html, preformatted_html
+from fusedlab.views.timeline import draw_timeline
+from fusedlab.views.tracebacks import without_our_frames
+from fusedlab.views.wording import headline
+
+Kind = Literal["right", "error", "wrong"]
+_PLOTTED = 64
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Kind
+    blocks: list[Block]
+
+
+def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
+    """Whether a gradient agrees with one that is known to be right."""
+    if got is None or right is None or got.shape != right.shape:
+        is_same = got is right
+        return Verdict(
+            "Neither run has a gradient." if is_same else "The gradient is missing.", is_same
+        )
+    tolerance = 1e-5 + 8 * torch.finfo(got.dtype).eps
+    wrong = int((~torch.isclose(got, right.to(got), tolerance, 1e-6, equal_nan=True)).sum())
+    if wrong:
+        return Verdict(f"The gradient is wrong in {wrong} of {got.numel()} places.", False)
+    return Verdict("Works, and the gradient matches the reference.", True)
+
+
+def outcome(run: Callable[[], object], reference: Callable[[], object] | None = None) -> Outcome:
+    """With a reference, both return their leaves, and the gradients of those are compared."""
+    returned: list[object] = []
+    with seeded():
+        report = explain(lambda: returned.append(run()))
+    finding = report.findings[0] if report.findings else None
+    pictures: list[Block] = [draw_timeline(report.timeline, finding)] * bool(report.timeline.events)
+    if finding:
+        pictures.append(Folded("Why, and how to fix it", finding_html(finding)))
+    if report.error is not None:
+        trace = Folded("PyTorch's own error", preformatted_html(without_our_frames(report.error)))
+        is_explained = finding and finding.kind != "silent"
+        text = report.verdict if is_explained else _raised(report.error)
+        return Outcome("error", [Verdict(text, False), *pictures, trace])
+
+    blocks = _against(reference, returned[0]) if reference else as_blocks(returned[0])
+    checks = [block for block in blocks if isinstance(block, Verdict)]
+    rest = [*pictures, *(block for block in blocks if not isinstance(block, Verdict))]
+    is_wrong = any(check.good is False for check in checks)
+    if finding and checks and not is_wrong:
+        luck = headline(finding).replace("Silently wrong", "Right by luck")
+        return Outcome("right", [Verdict(luck, None), *rest])
+    if finding:
+        return Outcome(
+            "wrong", [Verdict(" ".join([report.verdict, *_texts(checks)]), False), *rest]
+        )
+    if is_wrong:
+        return Outcome("wrong", [Verdict(" ".join(["No error.", *_texts(checks)]), False), *rest])
+    if not checks and not any(event.kind == "backward" for event in report.timeline.events):
+        checks = [Verdict("It ran, but never called backward.", None)]
+    fine = Verdict("Works: backward found all that it needs unchanged.", True)
+    return Outcome("right", [*(checks or [fine]), *rest])
+
+
+def _against(reference: Callable[[], object], result: object) -> list[Block]:
+    with seeded():
+        pairs = list(zip(_leaves(result), _leaves(reference()), strict=True))
+    checks = [(gradients(leaf.grad, twin.grad), leaf, twin) for leaf, twin in pairs]
+    check, leaf, twin = next((each for each in checks if not each[0].good), checks[0])
+    is_ramp = leaf.dim() == 1 and len(leaf) > 8 and bool((twin.diff() > 0).all())
+    if leaf.grad is None or twin.grad is None or (check.good and not is_ramp):
+        return [check]
+    lines = {"right": twin.grad.flatten()[:_PLOTTED]}
+    lines["this run" if check.good else "wrong: this run"] = leaf.grad.flatten()[:_PLOTTED]
+    x = twin[:_PLOTTED].tolist() if is_ramp else range(len(lines["right"]))
+    plotted = {name: line.tolist() for name, line in lines.items()}
+    return [check, curves(x, plotted, "x" if is_ramp else "element", "gradient")]
+
+
+def _leaves(result: object) -> list[Tensor]:
+    leaves: list[Any] = list(result) if isinstance(result, (tuple, list)) else [result]
+    if not all(isinstance(leaf, Tensor) for leaf in leaves):
+        raise TypeError("to compare gradients with a reference, return the leaf tensors")
+    return leaves
+
+
+def _texts(verdicts: list[Verdict]) -> list[str]:
+    return [verdict.text for verdict in verdicts if verdict.good is False]
+
+
+def _raised(error: BaseException) -> str:
+    """With no class name, which differs between releases of PyTorch."""
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if owner_of(frame.filename) is Owner.USER]
+    sentence = re.split(r"(?<=\.) |\n", str(error).strip())[0] or type(error).__name__
+    return f"Error{f' on line {lines[-1]}' if lines else ''}: {sentence.rstrip('.')}."

@@ -1,0 +1,41 @@
+"""The bytes that each operator must read and write. Dispatch modes are a private API."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedlab.observe.calls import tensors_in
+
+_FILLS = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "random_", "uniform_", "zero_"})
+
+
+def bytes_moved(fn: Callable[[], object]) -> list[tuple[str, int]]:
+    """Run `fn`, and list each operator with the size of its operands and results. No timing."""
+    with _Traffic() as traffic:
+        fn()
+    return traffic.operators
+
+
+class _Traffic(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.operators: list[tuple[str, int]] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # saves importing the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.name().removeprefix("aten::").partition(".")[0]
+        if not func.is_view and "empty" not in name:
+            # An in-place operator returns its operand, which so counts as read and as written.
+            operands = () if name in _FILLS or name.endswith("_like") else (args, kwargs)
+            self.operators.append((name, sum(map(_size, tensors_in((operands, result))))))
+        return result
+
+
+def _size(tensor: Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())  # an expanded tensor is small
