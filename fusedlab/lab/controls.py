@@ -37,7 +37,7 @@ class Control:
         self.widget.description = name.replace("_", " ")
         self.widget.style.description_width = "initial"
         self.widget.layout.margin = "2px 18px 2px 0"
-        self.widget.layout.width = "280px" if isinstance(kind, tuple) else "auto"
+        self.widget.layout.width = "262px" if isinstance(kind, tuple) else "auto"
 
     @property
     def is_fixed(self) -> bool:

@@ -53,7 +53,9 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
     if finding:
         pictures.append(Folded("Why, and how to fix it", finding_html(finding)))
     if report.error is not None:
-        trace = Folded("PyTorch's own error", preformatted_html(without_our_frames(report.error)))
+        trace = Folded(
+            "The error as Python shows it", preformatted_html(without_our_frames(report.error))
+        )
         is_explained = finding and finding.kind != "silent"
         text = report.verdict if is_explained else _raised(report.error)
         return Outcome("error", [Verdict(text, False), *pictures, trace])
@@ -73,7 +75,7 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         return Outcome("wrong", [Verdict(" ".join(["No error.", *_texts(checks)]), False), *rest])
     if not checks and not any(event.kind == "backward" for event in report.timeline.events):
         checks = [Verdict("It ran, but never called backward.", None)]
-    fine = Verdict("Works: backward found all that it needs unchanged.", True)
+    fine = Verdict("Works: nothing that backward needs was changed.", True)
     return Outcome("right", [*(checks or [fine]), *rest])
 
 

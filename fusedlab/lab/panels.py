@@ -47,7 +47,7 @@ class Panel:
         self._blocks: list[Block] = []
         self._failure: str | None = None
         self._output = widgets.HTML()
-        self._progress = widgets.FloatProgress(max=1.0)
+        self._progress = widgets.FloatProgress(max=1.0, layout={"height": "12px", "margin": "10px"})
         self._button = widgets.Button(description="Run", icon="play", button_style="primary")
         self._is_long = inspect.isgeneratorfunction(body)
 

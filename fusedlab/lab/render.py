@@ -21,7 +21,8 @@ _CHARACTERS = 104
 
 
 def live_html(blocks: Sequence[Block]) -> str:
-    body = "".join(f"<div>{_html(block)}</div>" for block in blocks)
+    folded_last = sorted(blocks, key=lambda block: isinstance(block, Folded))
+    body = "".join(f"<div>{_html(block)}</div>" for block in folded_last)
     return f'<div class="tex2jax_ignore" style="line-height:1.4;overflow-x:auto">{body}</div>'
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from matplotlib.ticker import MaxNLocator
 
 from fusedlab.views.drawing import Box, Drawing, Line, Text
-from fusedlab.views.palette import GREY, colours
+from fusedlab.views.palette import GREY, SLATE, colours, variant_colour
 
 _WIDTH = 640
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 470, 10, 200  # of a line chart's plotting area
@@ -19,9 +19,9 @@ def bars(values: Mapping[str, float], unit: str) -> Drawing:
     drawing = Drawing(_WIDTH, 24 * len(values) + 8, f"Bar chart in {unit}")
     left = 16 + 7.2 * max(map(len, values))
     scale = (_WIDTH - left - 60 - 7 * len(unit)) / (max(values.values()) or 1)
-    for row, (name, colour) in enumerate(zip(values, colours(list(values)), strict=True)):
-        y, value = 16 + 24 * row, values[name]
-        digits = 1 if value >= 10 else 2
+    for row, (name, value) in enumerate(values.items()):
+        y, colour = 16 + 24 * row, variant_colour(name) or SLATE
+        digits = 0 if value >= 1000 else 1 if value >= 10 else 2
         drawing.add(
             Text(left - 8, y, name, 12.5, anchor="end"),
             Box(left, y - 8, max(value * scale, 1), 16, colour, radius=2),

@@ -1,7 +1,10 @@
 """Colours that read on white and on near-black, and under the common colour blindnesses."""
 
+from itertools import cycle
+
 INK = "currentColor"  # the page's own text colour, so that a drawing follows the theme
-GREY = "#8a8a8a"
+GREY = "#858585"  # also for text in a PNG, which cannot follow the theme
+SLATE = "#6f8296"
 RED = "#e5484d"
 BLUE = "#3b8bd9"
 GREEN = "#1a9e77"
@@ -21,20 +24,21 @@ _VARIANTS = {
     "in place": ORANGE,
     "swapped": PINK,
     "fused": GREEN,
-    "fused, save output": TEAL,
     "torch.compile": PURPLE,
     "floor": GREY,
-    "forum": GREY,
     "right": GREEN,
     "wrong": RED,
 }
 _OTHERS = (BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK, OLIVE)
 
 
+def variant_colour(name: str) -> str | None:
+    """The colour that a variant has throughout the course, also as in "fused: one bit"."""
+    return _VARIANTS.get(name.partition(":")[0])
+
+
 def colours(names: list[str]) -> list[str]:
-    """The course's variants keep their colour, also as "fused: 1 bit". Others take what is free."""
-    names = [head if (head := name.partition(":")[0]) in _VARIANTS else name for name in names]
-    taken = {_VARIANTS[name] for name in names if name in _VARIANTS}
-    free = [colour for colour in _OTHERS if colour not in taken] or list(_OTHERS)
-    others = [name for name in names if name not in _VARIANTS]
-    return [_VARIANTS.get(name) or free[others.index(name) % len(free)] for name in names]
+    """One colour a name: variants keep theirs, and other names take what is free."""
+    taken = set(map(variant_colour, names))
+    free = cycle([colour for colour in _OTHERS if colour not in taken] or _OTHERS)
+    return [variant_colour(name) or next(free) for name in names]

@@ -10,10 +10,9 @@ from matplotlib.figure import Figure
 
 from fusedlab.memory.data import Usage
 from fusedlab.views.memory import unit_for
-from fusedlab.views.palette import colours
+from fusedlab.views.palette import GREY, colours
 
 DPI = 100
-_MID_GREY = "#7d7d7d"  # a picture cannot follow the theme, and this reads on both
 
 
 def memory_figure(reports: Mapping[str, Usage]) -> Figure:
@@ -31,16 +30,14 @@ def memory_figure(reports: Mapping[str, Usage]) -> Figure:
         sizes = (usage.peak_bytes / scale, usage.saved_bytes / scale)
         pair = bars.barh((row - 0.2, row + 0.2), sizes, 0.36, color=colour, edgecolor=colour)
         pair[1].set(facecolor="none", hatch="////")
-        bars.bar_label(pair, fmt="%.1f", padding=2, fontsize=8, color=_MID_GREY)
+        bars.bar_label(pair, fmt="%.1f", padding=2, fontsize=8, color=GREY)
     curves.set(
         xlabel="allocations, % of the run", ylabel=f"live {unit}", xlim=(0, 100), ylim=(0, None)
     )
-    curves.set_title("solid: forward, dashed: backward", fontsize=9, color=_MID_GREY)
+    curves.set_title("solid: forward, dashed: backward", fontsize=9, color=GREY)
     bars.set_yticks(range(len(names)), names, parse_math=False)
     bars.set(xlabel=unit, ylim=(len(names) - 0.4, -0.6))
-    bars.set_title(
-        "solid: peak, hatched: held for backward", fontsize=9, color=_MID_GREY, loc="right"
-    )
+    bars.set_title("solid: peak, hatched: held for backward", fontsize=9, color=GREY, loc="right")
     bars.margins(x=0.22)
     for axes in (curves, bars):
         _style(axes)
@@ -62,11 +59,11 @@ def _draw_curve(axes: Axes, usage: Usage, scale: int, colour: str) -> None:
 
 def _style(axes: Axes) -> None:
     axes.set_facecolor("none")
-    axes.tick_params(colors=_MID_GREY, labelsize=9)
+    axes.tick_params(colors=GREY, labelsize=9)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.spines[["left", "bottom"]].set_color(_MID_GREY)
+    axes.spines[["left", "bottom"]].set_color(GREY)
     for label in (axes.xaxis.label, axes.yaxis.label):
-        label.set(color=_MID_GREY, fontsize=9)
+        label.set(color=GREY, fontsize=9)
 
 
 def figure_png(figure: Figure, scale: float = 1.0) -> bytes:

@@ -1,17 +1,11 @@
 """The version timeline: a row for each source line, a lane for each storage."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
-
 from fusedlab.tracing.data import Event, Finding, Timeline
 from fusedlab.views.drawing import MONO_WIDTH, Box, Drawing, Line, Text
+from fusedlab.views.excerpt import Row, choose
 from fusedlab.views.palette import BLUE, GREY, INK, ORANGE, RED
 from fusedlab.views.wording import as_typed, headline
 
-MAX_ROWS = 16
-_MAX_LANES = 3
 _MAX_MARKS = 3  # in one cell
 _CODE_CHARACTERS = 46
 _CODE_SIZE = 11.5
@@ -21,26 +15,15 @@ _TOP = 30
 _SHORT_NAMES = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}
 
 
-@dataclass
-class _Row:
-    events: list[Event]
-    follows_gap: bool
-
-
 def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing:
     """The whole run if it is short. A long one is drawn around the finding, or from its start."""
     anchors = (finding.save_event, finding.write_event) if finding else ()
-    events, is_cut = timeline.events, bool(timeline.dropped)
-    rows = _rows(events[: 50 * MAX_ROWS])
-    if is_cut or len(rows) > MAX_ROWS or len(events) > 50 * MAX_ROWS:
-        rows, is_cut = (_rows(finding.events) if finding else rows[:MAX_ROWS]), True
-    shown = [event for row in rows for event in row.events]
-    lanes, lanes_left_out = _choose_lanes(shown, anchors)
+    rows, lanes, note = choose(timeline, finding)
 
     longest = max((len(_source(row.events[0])) for row in rows), default=0)
     left = 62 + _CODE_SIZE * MONO_WIDTH * min(max(longest, 24), _CODE_CHARACTERS) + 12
     xs = {lane: left + 22 + _LANE_WIDTH * at for at, lane in enumerate(lanes)}
-    width = max(left + _LANE_WIDTH * max(len(lanes), 1) + 14, 560)
+    width = max(left + _LANE_WIDTH * max(len(lanes), 1) + 30, 560)
     drawing = Drawing(width, 0, headline(finding) if finding else "Version timeline")
     for lane, label in lanes.items():
         drawing.add(Text(xs[lane] - 18, 13, _clip(label, 21), 12, bold=True))
@@ -61,9 +44,10 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
         _draw_source(drawing, row.events[0], y + 14, is_marked)
         for lane, marks in cells.items():
             spots |= {e: (xs[lane], y + 14 + _STEP * step) for step, e in enumerate(marks)}
-        if _is_where_noticed(row, finding) and xs:
-            assert finding
+        if finding and _is_where_noticed(row, finding):
             drawing.add(Text(left + 32, y + 14, _outcome(finding), 11.5, RED, bold=True))
+        elif row.events[0].kind == "backward":
+            drawing.add(Text(left + 32, y + 14, "backward starts", 11.5, GREY))
         y += height
 
     for lane, x in xs.items():
@@ -73,46 +57,9 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
     ends = [spot for number in anchors for e, spot in spots.items() if e.number == number]
     if len(ends) == 2 and ends[0] != ends[1]:
         _draw_link(drawing, *ends)
-    total = len(events) + timeline.dropped
-    notes = [f"{len(shown)} of {total} events"] * is_cut
-    notes += [f"{lanes_left_out} more storage{'s' * (lanes_left_out > 1)} not drawn"] * bool(
-        lanes_left_out
-    )
-    _draw_legend(drawing, y + 16, ", ".join(notes))
+    _draw_legend(drawing, y + 16, note)
     drawing.height = y + 30
     return drawing
-
-
-def _rows(events: Sequence[Event]) -> list[_Row]:
-    def line_of(event: Event) -> object:
-        place = event.place
-        line = place and (place.file, place.line, place.module)
-        return line, event.kind == "backward" and event.number
-
-    rows: list[_Row] = []
-    for _, group in groupby(events, line_of):
-        members = list(group)
-        previous = rows[-1].events[-1].number if rows else -1
-        rows.append(_Row(members, members[0].number > previous + 1))
-    return rows
-
-
-def _choose_lanes(
-    events: list[Event], anchors: tuple[int | None, ...]
-) -> tuple[dict[int, str], int]:
-    """The finding's lane comes first, then lanes that are written, then those only saved."""
-    weights: Counter[int] = Counter()
-    labels = {}
-    for event in events:
-        if event.lane is not None:
-            labels[event.lane] = event.tensor or ""
-            weights[event.lane] += (
-                10**6 if event.number in anchors else 1 if event.kind == "save" else 50
-            )
-    chosen = {lane for lane, _ in weights.most_common(_MAX_LANES)}
-    first = next((event.lane for event in events if event.number in anchors), None)
-    order = sorted((lane for lane in labels if lane in chosen), key=lambda lane: lane != first)
-    return {lane: labels[lane] for lane in order}, len(labels) - len(chosen)
 
 
 def _marks(events: list[Event], lane: int, anchors: tuple[int | None, ...]) -> list[Event]:
@@ -121,8 +68,8 @@ def _marks(events: list[Event], lane: int, anchors: tuple[int | None, ...]) -> l
     return sorted(kept[:_MAX_MARKS], key=lambda event: event.number)
 
 
-def _is_where_noticed(row: _Row, finding: Finding | None) -> bool:
-    if finding is None or finding.node is None:
+def _is_where_noticed(row: Row, finding: Finding) -> bool:
+    if finding.node is None:
         return False
     passes = [
         event.number

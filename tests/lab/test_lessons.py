@@ -1,0 +1,134 @@
+"""Run each lesson in a kernel, then fire all its controls. nbval compares the stored outputs."""
+
+import ast
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.lab.course import FOLDER, LESSONS, outputs, read, verdicts
+
+WORKS, MATCHES = "Works", "Works, and the gradient matches"
+WRONG = "No error. The gradient is wrong"
+
+
+def version_error(at=r"\d", expected=r"\d"):
+    return rf"Version error: .* \(version {at}, expected {expected}\)"
+
+
+# What each case of the five threads does today, written down apart from the lessons.
+CASES = {
+    "01": {"A1": version_error(2, 1), "A9": MATCHES, "Fused": MATCHES},
+    "02": {
+        "B1": version_error(2, 1),
+        "B1, dropout out of place": WORKS,
+        "B2": version_error(2, 1),
+        "B2, anomaly mode": "The tensor is float16, and the trace names only relu",
+        "B3": MATCHES,
+        "B4, ReLU alone": WORKS,
+        "B4, ReLU then dropout": WORKS,
+        "B4, ReLU then + 1": WORKS,
+        "B5, ReLU then add_": version_error(1, 0),
+        "B5, ReLU then dropout in place": version_error(1, 0),
+        "B6, exp then mul_": "Version error: .* ExpBackward0",
+        "B7, off in forward only": WORKS,
+        "B7, on in forward only": version_error(),
+    },
+    "03": {
+        "C1": "Version error: an assignment .* MulBackward0",
+        "C2": "Forbidden write: .* a view of a leaf",
+        "C3": version_error(),
+        "C4": MATCHES,
+        "C5, x = linear(x)": WORKS,
+        "C5, x += 1": version_error(),
+        "C6": MATCHES,
+        "C7": "All three give the same values and the same gradients",
+    },
+    "04": {
+        "D1": MATCHES,
+        "D2": version_error(),
+        **{f"D3, {name}": version_error() for name in ("leaky_relu", "elu", "gelu", "silu")},
+        **dict.fromkeys(["D4, sigmoid", "D4, *= 2", "D5, cat", "D5, clone"], MATCHES),
+        "D6": ".* ReluBackward0. Through the view it is CopySlices",
+    },
+    "05": {
+        "E1": r".* 819\.[56] / 835\.[56] MiB",
+        "E2": r".* 2401\.6 / 2417\.6 MiB",
+        "E3": r".* 817\.6 / 833\.6 MiB",
+        "E4, as posted": "Error on line .* not tuple",
+        "E4, unpacked": WRONG,
+        "E4, mended": MATCHES,
+        "E5, save sin(2x), an estimated 1617.6 / 1633.6 MiB": WRONG,
+        "E6, save x, an estimated 1617.6 / 1633.6 MiB": MATCHES,
+        "E7": r".* 50 at 64\.0 MiB, with 0 bytes held",
+    },
+    "06": {
+        "A2, ReLU": "Right by luck",
+        "A2, sigmoid": "Silently wrong: .* The gradient is wrong",
+        **dict.fromkeys(
+            [".data", "NumPy", "saved-tensor hook", "checkpoint", "Fused optimizer"],
+            r"Silently wrong: .* on line \d+ changed .* The gradient is wrong",
+        ),
+    },
+    "07": {
+        "A3": "Error on line .* bool tensor",
+        "A4": "Silently wrong: .* no mark_dirty. The gradient is wrong",
+        "A4, on a leaf": "No error, and 8 of 8 weights changed",
+        "A5": WRONG,
+        "A6": "The output is a copy",
+        "A6, mended": "The output is the input",
+        "A7": "Forbidden write: .* a leaf that requires grad",
+        **dict.fromkeys(["A3, mended", "A4, mended", "A5, mended"], MATCHES),
+    },
+    "08": {
+        "A8, TorchScript": "The random draw is not fused",
+        "A8, torch.compile": "It saves torch.bool, torch.bool. Its output is a new tensor",
+        "A8, Inductor": r".* in one kernel. The convolution is a call|Skipped: .* C\+\+",
+        "D7": r"Eager moves 56\.0 bytes an element, 3\.50× the floor",
+    },
+}
+SWEEP = f"""
+import sys
+sys.path.append({str(FOLDER.parent)!r})
+from tests.lab.sweep import sweep
+print(sweep(globals()))
+"""
+
+
+@pytest.mark.parametrize("name", LESSONS)
+def test_outcomes_and_every_control(name):
+    notebook = read(name)
+    notebook.cells.append(nbformat.v4.new_code_cell(SWEEP))
+    NotebookClient(notebook, timeout=600).execute()
+
+    said = dict(line[2:].split(" · ", 1) for line in verdicts(notebook) if " · " in line)
+    for label, outcome in CASES.get(name[:2], {}).items():
+        assert re.match(outcome, said[label]), (label, said[label])
+    assert not [output for output in outputs(notebook) if output.get("name") == "stderr"]
+    seen = ast.literal_eval(notebook.cells[-1].outputs[-1].text)
+    print(seen)
+    # Only these two panels show an error that is not about a write.
+    for panel in seen.keys() - {"posted", "repairs", "peak MB"}:
+        assert not [verdict for verdict in seen[panel] if re.search("Error|raised \\w", verdict)]
+
+
+def test_every_case_of_the_threads_has_an_expected_outcome():
+    counts = {"A": 9, "B": 7, "C": 7, "D": 7, "E": 7}
+    ids = {f"{thread}{at + 1}" for thread, count in counts.items() for at in range(count)}
+    assert ids <= {label[:2] for cases in CASES.values() for label in cases}
+
+
+@pytest.mark.parametrize("name", LESSONS)
+def test_reads_well_with_no_kernel(name):
+    text, notebook = (FOLDER / name).read_text("utf-8"), read(name)
+    assert len(text) < 250_000
+    assert not re.search(r"VBox|widget-view|widget-state|ipykernel_\d|/tmp/|/home/|site-pack", text)
+    assert str(FOLDER.parent) not in text
+    for cell in notebook.cells:
+        if re.search(r"@lab\.(panel|experiment|stepper|case|predict)", cell.source):
+            data = cell.outputs[0].data
+            assert data["image/png"]
+            assert re.match("[✓✗•] ", data["text/plain"])
+        for link in re.findall(r"\]\((\w+\.ipynb)\)", cell.source):
+            assert link in LESSONS
