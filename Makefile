@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: lab test lint gpu
+.PHONY: lab test lint notebooks gpu
 
 lab: .venv/has-lab
 	$(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
 
+# Two workers share the cores, so their idle threads must sleep instead of spinning.
 test: .venv/has-test
-	$(BIN)/pytest -q -n 2 tests
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 tests
+	$(BIN)/pytest -q --nbval notebooks
+
+notebooks: .venv/has-test
+	$(BIN)/python tools/refresh_notebooks.py
+	$(BIN)/python tools/draw_readme_picture.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

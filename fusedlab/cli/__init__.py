@@ -1,16 +1,16 @@
-"""The `fusedlab` command. Each subcommand is a module with `register(subparsers)`."""
+"""The `fusedlab` command. Each module adds its subcommands with `register(subparsers)`."""
 
 import argparse
 from collections.abc import Sequence
 
-from fusedlab.cli import bench, explain
+from fusedlab.cli import bench, explain, lessons
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and return its exit status."""
     parser = argparse.ArgumentParser(prog="fusedlab", allow_abbrev=False)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (explain, bench):
+    for command in (explain, bench, lessons):
         command.register(subparsers)
     arguments = parser.parse_args(argv)
     return arguments.run(arguments)

@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
-if _missing := [name for name in ("ipywidgets", "matplotlib") if not find_spec(name)]:
-    raise ImportError(f"fusedlab.lab needs the lab extra: pip install {' '.join(_missing)}")
+if not (find_spec("ipywidgets") and find_spec("matplotlib")):
+    raise ImportError('fusedlab.lab needs the lab extra: pip install "fusedlab[lab]"')
 
 from fusedlab.bench.layer import time_layers
 from fusedlab.lab.blocks import code, table, values, verdict

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedlab.diagnose import explain
 from fusedlab.lab.blocks import Block, Folded, Verdict, as_blocks
 from fusedlab.lab.panels import seeded
+from fusedlab.observe import internals
 from fusedlab.observe.places import Owner, owner_of
 from fusedlab.views.charts import curves
 from fusedlab.views.findings import finding_html, preformatted_html
@@ -46,8 +47,20 @@ def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
 def outcome(run: Callable[[], object], reference: Callable[[], object] | None = None) -> Outcome:
     """With a reference, both return their leaves, and the gradients of those are compared."""
     returned: list[object] = []
+    left_behind: list[object] = []
+
+    def attempt() -> None:
+        try:
+            returned.append(run())
+        except Exception as error:
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                left_behind.extend(frame.f_locals.values())
+            raise
+
     with seeded():
-        report = explain(lambda: returned.append(run()))
+        first_node = internals.next_node_number()
+        report = explain(attempt)
+    _break_cycles(left_behind, first_node)
     finding = report.findings[0] if report.findings else None
     pictures: list[Block] = [draw_timeline(report.timeline, finding)] * bool(report.timeline.events)
     if finding:
@@ -77,6 +90,17 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         checks = [Verdict("It ran, but never called backward.", None)]
     fine = Verdict("Works: nothing that backward needs was changed.", True)
     return Outcome("right", [*(checks or [fine]), *rest])
+
+
+def _break_cycles(variables: list[object], first_node: int) -> None:
+    """A node that saves a view of a tensor, which is then written, is in that tensor's history.
+
+    Only its own backward would free it. After an error, PyTorch leaks it unless the history is cut.
+    """
+    for tensor in (internals.base_of(each) for each in variables if isinstance(each, Tensor)):
+        if tensor.grad_fn and internals.node_number(tensor.grad_fn) >= first_node:
+            tensor.detach_()
+    variables.clear()
 
 
 def _against(reference: Callable[[], object], result: object) -> list[Block]:

@@ -29,7 +29,7 @@ def stacked_png(parts: Sequence[Drawing | Figure]) -> tuple[bytes, int]:
         page.paste(image, (_MARGIN, top), image)
         top += image.height + _MARGIN
     buffer = io.BytesIO()
-    page.quantize(48, Image.Quantize.MAXCOVERAGE).save(buffer, "png", optimize=True)
+    page.quantize(128).save(buffer, "png", optimize=True)
     return buffer.getvalue(), round(width / SCALE)
 
 

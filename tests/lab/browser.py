@@ -58,16 +58,20 @@ def jupyterlab(home: Path, notebooks: Path):
 def lesson_after_run_all(server, name: str):
     url, token = server
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # the sandbox refuses root
+        browser = playwright.chromium.launch(
+            executable_path=CHROMIUM, args=FLAGS, chromium_sandbox=not is_root
+        )
         page = browser.new_page(viewport={"width": 1000, "height": 1400})
         page.set_default_timeout(120_000)
         page.goto(f"{url}lab/tree/{name}?token={token}&reset")
         page.wait_for_function(IDLE)
         command(page, "notebook:run-all-cells")
         page.wait_for_function(IDLE)
-        yield page
-        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-        browser.close()
+        try:
+            yield page
+        finally:
+            page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
 
 
 def command(page, name, **arguments):

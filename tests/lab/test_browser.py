@@ -39,11 +39,11 @@ def test_a_control_changes_the_verdict(server, name):
     with lesson_after_run_all(server, name) as page:
         caption = page.locator("label", has_text=re.compile(f"^{label}$"))
         panel = page.locator(".fusedlab-panel", has=caption).first
-        control = panel.locator(".widget-hbox > .jupyter-widgets", has=caption)
+        control = panel.locator(".widget-hbox > div", has=caption)
         verdict = panel.locator(".fusedlab-verdict").first
         expect(verdict).to_contain_text(before, timeout=60_000)
         if option:
-            control.get_by_role("button", name=re.compile(rf"^\W*{option}\W*$")).click()
+            control.locator(f"button[data-value='{option}']").click()
         elif control.locator(".noUi-handle").count():
             key = "ArrowLeft" if label == "step" else "ArrowRight"
             control.locator(".noUi-handle").press(key)

@@ -1,0 +1,25 @@
+"""Draw the README's version timeline from a real run."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+
+import fusedlab
+from fusedlab.lab.blocks import Verdict
+from fusedlab.lab.render import still
+from fusedlab.views.timeline import draw_timeline
+
+
+def step() -> None:
+    x = torch.nn.Linear(4, 4)(torch.randn(2, 4))
+    x = F.relu(x, inplace=True)
+    x = F.dropout(x, 0.5, inplace=True)
+    x.sum().backward()
+
+
+if __name__ == "__main__":
+    report = fusedlab.explain(step)
+    timeline = draw_timeline(report.timeline, report.findings[0])
+    bundle, _ = still([Verdict(report.verdict, False), timeline])
+    (Path(__file__).parents[1] / "docs" / "timeline.png").write_bytes(bundle["image/png"])
