@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedlab.diagnose import explain
 from fusedlab.lab.blocks import Block, Folded, Verdict, as_blocks
 from fusedlab.lab.panels import seeded
-from fusedlab.observe import internals
+from fusedlab.observe import graph, internals
 from fusedlab.observe.places import Owner, owner_of
 from fusedlab.views.charts import curves
 from fusedlab.views.findings import finding_html, preformatted_html
@@ -47,20 +47,20 @@ def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
 def outcome(run: Callable[[], object], reference: Callable[[], object] | None = None) -> Outcome:
     """With a reference, both return their leaves, and the gradients of those are compared."""
     returned: list[object] = []
-    left_behind: list[object] = []
+    left_behind: list[Tensor] = []
 
     def attempt() -> None:
         try:
             returned.append(run())
         except Exception as error:
             for frame, _ in traceback.walk_tb(error.__traceback__):
-                left_behind.extend(frame.f_locals.values())
+                left_behind.extend(v for v in frame.f_locals.values() if isinstance(v, Tensor))
             raise
 
     with seeded():
         first_node = internals.next_node_number()
         report = explain(attempt)
-    _break_cycles(left_behind, first_node)
+    graph.break_cycles(left_behind, first_node)
     finding = report.findings[0] if report.findings else None
     pictures: list[Block] = [draw_timeline(report.timeline, finding)] * bool(report.timeline.events)
     if finding:
@@ -92,20 +92,11 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
     return Outcome("right", [*(checks or [fine]), *rest])
 
 
-def _break_cycles(variables: list[object], first_node: int) -> None:
-    """A node that saves a view of a tensor, which is then written, is in that tensor's history.
-
-    Only its own backward would free it. After an error, PyTorch leaks it unless the history is cut.
-    """
-    for tensor in (internals.base_of(each) for each in variables if isinstance(each, Tensor)):
-        if tensor.grad_fn and internals.node_number(tensor.grad_fn) >= first_node:
-            tensor.detach_()
-    variables.clear()
-
-
 def _against(reference: Callable[[], object], result: object) -> list[Block]:
     with seeded():
         pairs = list(zip(_leaves(result), _leaves(reference()), strict=True))
+    # A leaf that needs no gradient stops being one when it is written.
+    pairs = [(leaf, twin) for leaf, twin in pairs if twin.requires_grad] or pairs
     checks = [(gradients(leaf.grad, twin.grad), leaf, twin) for leaf, twin in pairs]
     check, leaf, twin = next((each for each in checks if not each[0].good), checks[0])
     is_ramp = leaf.dim() == 1 and len(leaf) > 8 and bool((twin.diff() > 0).all())

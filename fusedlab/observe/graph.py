@@ -1,8 +1,9 @@
-"""Find the nodes that a call has added to the autograd graph."""
+"""Walks over the autograd graph."""
 
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fusedlab.observe import internals
 from fusedlab.observe.internals import Node
@@ -29,6 +30,20 @@ def unvisited(roots: list[Node], mark: object) -> Iterator[Node]:
             node.metadata[mark] = None
             roots.extend(earlier for earlier, _ in node.next_functions)
             yield node
+
+
+def break_cycles(tensors: list[Tensor], first_node: int) -> None:
+    """Let the graph of a failed run be freed. Nodes older than `first_node` are left alone.
+
+    A node that saves a view, whose base is then written, is in the history of what it holds. Only
+    its own backward would end that cycle, so after an error PyTorch leaks it.
+    """
+    nodes = unvisited(nodes_of(tensors), object())
+    for view in [saved for node in nodes for _, saved in internals.saved_by(node)]:
+        if isinstance(view, Tensor) and (base := internals.base_of(view)) is not view:
+            if base.grad_fn and internals.node_number(base.grad_fn) >= first_node:
+                increment_version(base.detach_())
+            nodes_of([view])  # after a new version, a view takes its history from the base again
 
 
 def name_of(node: Node) -> str:
