@@ -9,7 +9,7 @@ dependencies:
   - pytorch-cpu=2.13
   - numba=0.68
   - numpy>=2.4
-  - jupyterlab=4.7
+  - jupyterlab>=4.6
   - ipywidgets=8.1
   - matplotlib-base=3.11
   - scikit-learn=1.9
