@@ -44,9 +44,9 @@ def apply(x: Tensor, call: Call, seed: Tensor | None = None) -> Tensor:
             torch.autograd.graph.increment_version(x)
         return output
     if not call.inplace:
-        return ActDropout.apply(x, None, seed, call)
+        return internals.apply_directly(ActDropout, x, None, seed, call)
     written = x if call.channelwise or call.window else _whole_base(x)
-    ActDropout.apply(written, _spare(written, call), seed, call)
+    internals.apply_directly(ActDropout, written, _spare(written, call), seed, call)
     return x
 
 

@@ -1,5 +1,7 @@
 """The private PyTorch APIs that the ops need."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -24,6 +26,14 @@ def unwritable_view(view: Tensor) -> str | None:
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
+    """`function.apply` with no torch.func at work. Its Python wrapper is slow for small tensors."""
+    if torch.compiler.is_compiling():
+        return function.apply(x, *rest)
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply(torch._C._functorch.unwrap_if_dead(x), *rest)
 
 
 def is_batched(x: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """A caller's arguments, checked and boiled down to the plain values that a kernel needs."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,12 @@ def name_of(module: nn.Module) -> str | None:
 
 def make_recipe(activation: str | nn.Module, p: float, save: str = "auto") -> Recipe:
     """Raise TypeError or ValueError unless the arguments describe an op that we have."""
+    is_plain = type(activation) is str and type(p) is float and type(save) is str
+    make = _remembered if is_plain and not torch.compiler.is_compiling() else _checked
+    return make(activation, p, save)
+
+
+def _checked(activation: str | nn.Module, p: float, save: str) -> Recipe:
     if isinstance(p, (bool, str)) or p is None:
         raise TypeError(f"dropout probability p must be a number, but got {p!r}")
     if not 0.0 <= p <= 1.0:
@@ -74,13 +81,15 @@ def make_recipe(activation: str | nn.Module, p: float, save: str = "auto") -> Re
             f"{name} with the negative argument {a} hides the input's sign, "
             "so its gradient cannot be computed from its output"
         )
-    if (
-        torch.compiler.is_compiling()
-    ):  # dynamic=True makes floats symbolic, which a Function can't take
+    if torch.compiler.is_compiling():
+        # dynamic=True makes floats symbolic, which a Function cannot take.
         a, b, p = (
             torch.fx.experimental.symbolic_shapes.guard_scalar(number) for number in (a, b, p)
         )
     return Recipe(name, rule_name, a, b, float(p))
+
+
+_remembered = functools.lru_cache(maxsize=256)(_checked)
 
 
 def _resolve(activation: str | nn.Module) -> tuple[str, float, float]:

@@ -22,7 +22,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def run(job: bytes, count: int) -> None:
-    threads = min(count // GRAIN, torch.get_num_threads())
+    threads = 1 if count < 2 * GRAIN else min(count // GRAIN, torch.get_num_threads())
     if threads < 2 or not _pool.acquire(blocking=False):
         _alone()(job, 0, count)
         return
