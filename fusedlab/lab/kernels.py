@@ -1,6 +1,7 @@
 """Kernels to read: ours from their source files, and Inductor's as it writes them."""
 
 import ast
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -29,5 +30,7 @@ def inductor_calls(function: Callable[[Tensor], Tensor], x: Tensor) -> list[str]
     from torch._inductor.utils import run_and_get_code
 
     torch.compiler.reset()
+    # A CUDA build of PyTorch logs that it found no GPU, though it compiles for the CPU.
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)
     _, (forward, *_) = run_and_get_code(torch.compile(function), x)
     return _CALL.findall(forward.partition("def call(")[2])

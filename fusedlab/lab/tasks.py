@@ -60,7 +60,7 @@ def half_silu(answer: Layer) -> None:
 
 def save_less(answer: Any) -> None:
     x = torch.randn(1024)
-    y, grad = forward_and_backward(answer.apply, x)
+    y, grad = forward_and_backward(lambda x: answer.apply(x), x)
     require(close(y, F.softplus(x)), "Forward must still compute log(1 + exp(x)).")
     right = weights_like(x) * x.sigmoid()
     require(close(grad, right), "Backward must give grad × sigmoid(x). Write sigmoid(x) with y.")

@@ -68,6 +68,19 @@ class Holdings(Observer):
     def failed(self, call: Call, error: BaseException) -> None:
         self._end(call)
 
+    def unseen_function(self, ctx: Any) -> None:
+        """No hooks are on for its saves, so count them as it makes them, until its backward."""
+        node, name, holders = weakref.proxy(ctx), graph.name_of(ctx), []
+
+        def save_for_backward(*tensors: Tensor | None) -> None:
+            node.to_save = tensors
+            for tensor in tensors_in(tensors):
+                holders.append(holder := set[None]())  # anything that takes a weak reference
+                self.interceptor.tell(self._hold, tensor, holder, name)
+
+        ctx.save_for_backward = save_for_backward
+        ctx.register_hook(lambda *_: holders.clear())
+
     def kept(self, tensor: Tensor, holder: object) -> None:
         self._hold(tensor, holder, "checkpoint")
 

@@ -52,6 +52,9 @@ class Observer:
     def marked_dirty(self, ctx: Node) -> None:
         """A custom Function declares a write."""
 
+    def unseen_function(self, ctx: Node) -> None:
+        """A custom Function is about to run, with no `before` and no `after`."""
+
     def kept(self, tensor: Tensor, holder: object) -> None:
         """A checkpoint keeps its input, with a version check, for as long as `holder` lives."""
 

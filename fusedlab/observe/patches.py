@@ -51,6 +51,12 @@ PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
     ("torch.nn:MultiheadAttention", "forward", wrappers.keep_fast_path, None),
     ("threading:Thread", "start", wrappers.start_thread, "other threads"),
 ]
+# From PyTorch 2.14 on, `Function.apply` is C code, which does not pass through its base class.
+if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+    PATCHES += [
+        ("torch.autograd:Function", "apply", wrappers.apply_function, "custom Functions"),
+        ("torch.autograd.function:BackwardCFunction", "__init__", wrappers.make_ctx, None),
+    ]
 
 _lock = threading.Lock()
 _users: list[Interceptor] = []

@@ -1,9 +1,11 @@
 """Stand-ins for the entry points that a function mode never sees. Each takes the original."""
 
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -60,6 +62,18 @@ def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 def apply_function(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     apply = original.__get__(None, cls)
     return _observed(watching(), f"{cls.__name__}.apply", "function", apply, args, kwargs)
+
+
+@never_compiled(nor_callees=True)
+def make_ctx(original: Original, ctx: Any, *args: Any) -> None:
+    """A name that was bound to the C `apply` before the recording gets past `apply_function`."""
+    original(ctx, *args)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name in ("stand_in", "_fn"):  # ours, and the compiler's
+        frame = frame.f_back
+    if frame is None or frame.f_globals is not globals():
+        for interceptor in watching():
+            interceptor.tell(interceptor.observer.unseen_function, ctx)
 
 
 @never_compiled(nor_callees=True)

@@ -32,7 +32,7 @@ def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
     """`function.apply` with no torch.func at work. Its Python wrapper is slow for small tensors."""
     if torch.compiler.is_compiling():
         return function.apply(x, *rest)
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply = super(torch.autograd.Function, function).apply
     return apply(torch._C._functorch.unwrap_if_dead(x), *rest)
 
 

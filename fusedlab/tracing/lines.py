@@ -1,5 +1,6 @@
 """NumPy and raw pointers write without calling PyTorch, so look after each line of the user's."""
 
+import contextlib
 import sys
 import threading
 import time
@@ -27,10 +28,12 @@ class LineWatch:
         self._since: Place | None = None
         self._exact = True
         self._threads_started = 0
+        self._clocks: dict[int | None, int | None] = {}
 
     def start(self, place: Place | None) -> None:
         if self._on or sys.gettrace() or threading.get_ident() != self._thread:
             return  # a debugger's tracer stays; a write then gets an interval
+        self._is_alone()  # reads the other threads' clocks
         self._on, self._since, self._exact = True, place, self._is_alone()
         self._set_tracer(self._trace)
 
@@ -78,7 +81,21 @@ class LineWatch:
         """Whether no other thread of the program can have written since the last look."""
         started, self._threads_started = self._threads_started, self._interceptor.threads_started
         ignored = (threading.current_thread(), threading.main_thread())
-        return started == self._threads_started and not any(
-            thread in self._interceptor.threads or not (thread.daemon or thread in ignored)
+        others = [
+            thread
             for thread in threading.enumerate()
+            if thread in self._interceptor.threads or not (thread.daemon or thread in ignored)
+        ]
+        before, self._clocks = self._clocks, {t.native_id: _cpu_time(t) for t in others}
+        return started == self._threads_started and all(
+            clock is not None and clock == before.get(key) for key, clock in self._clocks.items()
         )
+
+
+def _cpu_time(thread: threading.Thread) -> int | None:
+    """If this stands still, the thread has only waited, as the workers of an idle pool do."""
+    if sys.platform == "linux" and thread.native_id and thread is not threading.current_thread():
+        # Linux's clock for a thread id. pthread_getcpuclockid can crash on a thread that has ended.
+        with contextlib.suppress(OSError):
+            return time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    return None

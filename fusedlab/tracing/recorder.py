@@ -124,6 +124,13 @@ class Recorder(Observer):
     def marked_dirty(self, ctx: Node) -> None:
         self._nodes.dirty_ctx = ctx
 
+    def unseen_function(self, ctx: Node) -> None:
+        name = graph.name_of(ctx).removesuffix("Backward")
+        self.interceptor.cannot_see(
+            f"all that {name} does, because it runs through a name that was bound to {name}.apply "
+            "earlier. Call it as written here, or run the script with `fusedlab explain`"
+        )
+
     def kept(self, tensor: Tensor, holder: object) -> None:
         if not internals.has_saved_tensor_hooks():
             place = self._locator.here()

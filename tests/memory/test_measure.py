@@ -80,7 +80,29 @@ def test_saves_that_a_graph_walk_would_miss(run):
 
     assert held(lambda x: F.dropout(x[:256], inplace=True)) == MIB // 2
     assert held(lambda x: checkpoint(lambda t: t.sin().sin(), x, use_reentrant=False)) == MIB
-    assert held(Keeps.apply) == MIB
+    assert held(lambda x: Keeps.apply(x)) == MIB
+
+
+@BOTH
+def test_a_function_that_runs_through_an_older_name(run):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    square, x = Square.apply, torch.ones(MIB // 4, requires_grad=True)
+
+    def two_steps():
+        for _ in range(2):
+            loss = square(x + 1).sum()
+            loss.backward()
+
+    assert run(two_steps).by_node == {"SquareBackward": MIB}
 
 
 @BOTH

@@ -1,7 +1,9 @@
 """Each program marks the lines that are to be named, with `# saves` and `# writes`."""
 
 import ctypes
+import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -461,3 +463,37 @@ def test_the_finding_that_raised_comes_first_and_repeats_are_counted():
 
     found = [(finding.kind, finding.count) for finding in fusedlab.explain(program).findings]
     assert found == [("overwritten", 1), ("silent", 3)]
+
+
+def test_a_function_that_runs_through_an_older_name_is_never_called_clean():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad
+
+    def step(double):
+        x = torch.ones(2, requires_grad=True) + 0
+        (double(x) * x).sum().backward()
+
+    report = fusedlab.explain(step, Double.apply)
+    assert report.findings or "Double.apply" in report.blind_spots[0]
+    report = fusedlab.explain(step, lambda x: Double.apply(x))
+    assert (report.findings[0].cause, report.blind_spots) == ("missing mark_dirty", [])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, any other thread gives an interval")
+def test_an_idle_pool_does_not_blur_a_numpy_write():
+    def step():
+        y = torch.ones(2, requires_grad=True).exp()
+        array = y.detach().numpy()
+        array *= 2
+        y.sum().backward()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        time.sleep(0.2)  # until its worker waits again
+        assert fusedlab.explain(step).findings[0].written_at.source == "array *= 2"
