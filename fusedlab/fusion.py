@@ -49,7 +49,7 @@ class FuseReport:
         return f"Fused {pairs} and skipped {len(self.skipped)}.{saving}"
 
     def _tables(self) -> list[Rows]:
-        fused: Rows = (("activation", "dropout", "in place", "saves"), [])
+        fused: Rows = (("activation", "dropout", "in place", "frees"), [])
         for pair in self.fused:
             saved = None if pair.bytes_saved is None else size(pair.bytes_saved)
             fused[1].append((pair.activation, pair.dropout, "yes" if pair.inplace else "no", saved))

@@ -70,7 +70,8 @@ class Holdings(Observer):
 
     def unseen_function(self, ctx: Any) -> None:
         """No hooks are on for its saves, so count them as it makes them, until its backward."""
-        node, name, holders = weakref.proxy(ctx), graph.name_of(ctx), []
+        node: Any = weakref.proxy(ctx)
+        name, holders = graph.name_of(ctx), []
 
         def save_for_backward(*tensors: Tensor | None) -> None:
             node.to_save = tensors

@@ -67,7 +67,7 @@ EDITS = [
     ("half silu", "return x", "return x.clone()", "copies all of x"),
     ("half silu", "x.size(1) // 2", "2 * x.dim() - 2", "the values are wrong"),
     ("half silu", "x[:, :n] = F.silu(x[:, :n].clone())", "partial_activation(x, 'silu', n, inplace=True)", "Solved"),
-    ("save less", "(1 - torch.exp(-y))", "torch.sigmoid(y)", "Write sigmoid(x) with y"),
+    ("save less", "-torch.expm1(-y)", "torch.sigmoid(y)", "Write sigmoid(x) with y"),
     ("save less", "save_for_backward(y)", "save_for_backward(y.clone())", "holds 2 tensors"),
     ("clipped tanh", "return x.tanh().clamp(-0.5, 0.5)", "y = x.tanh().clone(); y.data.clamp_(-0.5, 0.5); return y", "the gradient is wrong"),
     ("clipped tanh", "clamp", "clamp_", "Version error"),

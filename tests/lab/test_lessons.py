@@ -83,7 +83,8 @@ CASES = {
     },
     "08": {
         "A8, TorchScript": "The random draw is not fused",
-        "A8, torch.compile": "It saves torch.bool, torch.bool. Its output is a new tensor",
+        "A8, torch.compile": "It saves torch.bool, torch.bool",
+        "A8, in place": r"The only write that is left: copy_\.",
         "A8, Inductor": r".* in one kernel. The convolution is a call|Skipped: .* C\+\+",
         "D7": r"Eager moves 56\.0 bytes an element, 3\.50× the floor",
     },
