@@ -31,7 +31,7 @@ def apply(x: Tensor, call: Call, seed: Tensor | None = None) -> Tensor:
         # compiler cannot merge two calls into one mask.
         seed = torch.randint(2**63 - 1, (), dtype=torch.int64, device=x.device)
 
-    if torch.compiler.is_exporting() or torch.jit.is_tracing() or internals.is_transformed():
+    if internals.is_exporting() or torch.jit.is_tracing() or internals.is_transformed():
         return _in_plain_ops(x, call, seed)
     if compiled_write:
         # A compiled mark_dirty on a graph input gives a wrong gradient; a compiled copy_ does not.

@@ -23,6 +23,11 @@ def unwritable_view(view: Tensor) -> str | None:
     return _VIEW_ORIGINS.get(torch._C._autograd._get_creation_meta(view).name)
 
 
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0

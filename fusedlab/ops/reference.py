@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedlab.ops.internals import is_exporting
 from fusedlab.ops.philox import random_words
 from fusedlab.ops.recipe import Recipe
 
@@ -76,7 +77,7 @@ def draws(count: int, seed: Tensor) -> Tensor:
     halves = [half for word in random_words(counter, seed) for half in (word & 0xFFFF, word >> 16)]
     numbers = torch.stack([half.int() for half in halves], dim=-1).flatten()
     # Not a slice, whose bound torch.export cannot prove for a dynamic size.
-    return numbers.as_strided((count,), (1,)) if torch.compiler.is_exporting() else numbers[:count]
+    return numbers.as_strided((count,), (1,)) if is_exporting() else numbers[:count]
 
 
 def _widen(x: Tensor) -> Tensor:

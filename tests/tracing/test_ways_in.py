@@ -204,7 +204,10 @@ def test_two_processes_under_ddp(tmp_path, monkeypatch):
     assert all(rank.wait(120) for rank in ranks)
     findings = json.loads((tmp_path / "0.json").read_text())["findings"]
     found = [(f["kind"], f["saved_at"]["line"], f["written_at"]["line"]) for f in findings]
-    assert found == [("silent", 11, 12), ("silent", 6, 6)]
-    assert findings[1]["written_at"]["callers"][0]["line"] == 15
+    if torch.__version__ < "2.12":  # there, DDP's broadcast of the buffers counts as a write
+        assert found == [("overwritten", 6, 15), ("silent", 11, 12)]
+    else:
+        assert found == [("silent", 11, 12), ("silent", 6, 6)]
+        assert findings[1]["written_at"]["callers"][0]["line"] == 15
     # On the other rank, the broadcast from rank 0 is the first to change the buffer.
     assert "broadcast_buffers=False" in (tmp_path / "1.json").read_text()
