@@ -29,7 +29,7 @@ def apply(x: Tensor, call: Call, seed: Tensor | None = None) -> Tensor:
     elif seed is None:
         # A tensor, drawn out here: checkpoints and CUDA graphs replay that correctly, and the
         # compiler cannot merge two calls into one mask.
-        seed = torch.randint(2**63 - 1, (), dtype=torch.int64, device=x.device)
+        seed = torch.randint(2**63 - 1, (), device=x.device)
 
     if internals.is_exporting() or torch.jit.is_tracing() or internals.is_transformed():
         return _in_plain_ops(x, call, seed)
