@@ -23,16 +23,20 @@ def experiment(
     """
 
     def decorate(function: Function) -> Panel:
-        def body(**arguments: Any) -> list[Block]:
-            if isinstance(reference, Mapping):
-                twin = partial(function, **arguments | safe)
-            elif reference:
-                named = inspect.signature(reference).parameters.keys() & arguments.keys()
-                twin = partial(reference, **{name: arguments[name] for name in named})
-            return outcome(partial(function, **arguments), twin if reference else None).blocks
-
         settings = reference if isinstance(reference, Mapping) else {}
         safe = {name: Control(name, controls[name]).argument(s) for name, s in settings.items()}
+
+        def twin(arguments: dict[str, Any]) -> Function | None:
+            if not reference:
+                return None
+            if isinstance(reference, Mapping):
+                return partial(function, **arguments | safe)
+            named = inspect.signature(reference).parameters.keys() & arguments.keys()
+            return partial(reference, **{name: arguments[name] for name in named})
+
+        def body(**arguments: Any) -> list[Block]:
+            return outcome(partial(function, **arguments), twin(arguments)).blocks
+
         return Panel(body, controls, function).open()
 
     return decorate

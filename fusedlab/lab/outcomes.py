@@ -104,9 +104,8 @@ def _against(reference: Callable[[], object], result: object) -> list[Block]:
         return [check]
     lines = {"right": twin.grad.flatten()[:_PLOTTED]}
     lines["this run" if check.good else "wrong: this run"] = leaf.grad.flatten()[:_PLOTTED]
-    x = twin[:_PLOTTED].tolist() if is_ramp else range(len(lines["right"]))
-    plotted = {name: line.tolist() for name, line in lines.items()}
-    return [check, curves(x, plotted, "x" if is_ramp else "element", "gradient")]
+    x = twin[:_PLOTTED] if is_ramp else range(len(lines["right"]))
+    return [check, curves(x, lines, "x" if is_ramp else "element", "gradient")]
 
 
 def _leaves(result: object) -> list[Tensor]:
