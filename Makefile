@@ -23,7 +23,7 @@ lint: .venv/has-lint
 
 # Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.
 gpu:
-	$(PYTHON) -m pytest -q -m gpu --huge tests/ops tests/memory tests/rewrite tests/tracing/test_faults.py
+	$(PYTHON) -m pytest -q -m gpu --huge tests/ops tests/memory tests/rewrite tests/faults/test_faults.py
 	$(PYTHON) -m fusedlab bench --device cuda
 
 $(BIN)/python:

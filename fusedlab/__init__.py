@@ -3,12 +3,17 @@
 from typing import Any
 
 from fusedlab import functional, nn
-from fusedlab.diagnose import explain, watch
-from fusedlab.footprint import compare, estimate, estimate_for_cuda, measure
-from fusedlab.fusion import fuse
+from fusedlab.faults.data import Finding
+from fusedlab.faults.explain import Explanation, explain, watch
+from fusedlab.memory.measure import MemoryReport, compare, estimate, estimate_for_cuda, measure
 from fusedlab.ops.backends import backend_for, use_backend
+from fusedlab.rewrite.fuse import FuseReport, fuse
 
 __all__ = [
+    "Explanation",
+    "Finding",
+    "FuseReport",
+    "MemoryReport",
     "backend_for",
     "compare",
     "estimate",
@@ -25,6 +30,6 @@ __all__ = [
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fusedlab` adds the `%%explain` cell magic."""
-    from fusedlab.magic import register
+    from fusedlab.faults.magic import register
 
     register(shell)

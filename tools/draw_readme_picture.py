@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import fusedlab
+from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.lab.blocks import Verdict
 from fusedlab.lab.render import still
-from fusedlab.views.timeline import draw_timeline
 
 
 def step() -> None:

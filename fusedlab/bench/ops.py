@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedlab.bench.layer import Layer, P, time_layers, variants
-from fusedlab.bench.table import Table
+from fusedlab.bench.result import Result
 from fusedlab.bench.timing import interleaved
+from fusedlab.draw.tables import Cell
 from fusedlab.functional import act_dropout
 from fusedlab.nn import HalfReLU
 from fusedlab.ops.activations import ACTIVATIONS
 from fusedlab.ops.checks import DTYPES
-from fusedlab.views.tables import Cell
 
 
-def relu(device: str, seconds: float) -> Table:
+def relu(device: str, seconds: float) -> Result:
     dtype, powers = (torch.float32, (12, 16, 20, 22, 24))
     if device == "cuda":
         dtype, powers = (torch.bfloat16, (12, 20, 24, 26, 28))
@@ -29,10 +29,10 @@ def relu(device: str, seconds: float) -> Table:
         share = 100 * copies * _copy_time(2**power, dtype, device, seconds / 4) / fused
         rows.append((f"2^{power}", fused * 1e6, *ratios, fused / times["floor"], share))
     columns = ("elements", "fused µs", "eager ÷ fused", "torch.compile ÷ fused", "fused ÷ floor")
-    return Table(f"ReLU + dropout, {_name(dtype)}", (*columns, "% of copy bandwidth"), tuple(rows))
+    return Result(f"ReLU + dropout, {_name(dtype)}", (*columns, "% of copy bandwidth"), tuple(rows))
 
 
-def family(device: str, seconds: float) -> Table:
+def family(device: str, seconds: float) -> Result:
     power = 26 if device == "cuda" else 22
     rows: list[tuple[Cell, ...]] = []
     for activation in ACTIVATIONS:
@@ -41,10 +41,10 @@ def family(device: str, seconds: float) -> Table:
         times = [time_layers(layers, (2**power,), dtype, device, seconds / 4) for dtype in DTYPES]
         rows.append((activation, *(pair["eager"] / pair["fused"] for pair in times)))
     title = f"Every activation at 2^{power} elements, eager ÷ fused"
-    return Table(title, ("activation", *map(_name, DTYPES)), tuple(rows))
+    return Result(title, ("activation", *map(_name, DTYPES)), tuple(rows))
 
 
-def channels(device: str, seconds: float) -> Table:
+def channels(device: str, seconds: float) -> Result:
     shape = (128, 256, 32, 32) if device == "cuda" else (128, 256, 8, 8)
     half = shape[1] // 2
 
@@ -77,7 +77,7 @@ def channels(device: str, seconds: float) -> Table:
         best = min(times, key=times.__getitem__)
         rows.append((name, fused * 1e6, best, times[best] / fused))
     columns = ("layer", "fused µs", "best stock form", "stock ÷ fused")
-    return Table(f"Channels of a {'×'.join(map(str, shape))} float32 tensor", columns, tuple(rows))
+    return Result(f"Channels of a {'×'.join(map(str, shape))} float32 tensor", columns, tuple(rows))
 
 
 def _copy_time(count: int, dtype: torch.dtype, device: str, seconds: float) -> float:

@@ -6,18 +6,18 @@ from importlib.metadata import version
 
 import torch
 
-from fusedlab.bench import ops, tracing, training
-from fusedlab.bench.table import Table
+from fusedlab.bench import ops, overhead, training
+from fusedlab.bench.result import Result
 from fusedlab.ops.backends import backend_for
 
 # A suite takes the device, and about how many seconds to spend on each comparison.
-SUITES: dict[str, Callable[[str, float], Table]] = {
+SUITES: dict[str, Callable[[str, float], Result]] = {
     "relu": ops.relu,
     "family": ops.family,
     "channels": ops.channels,
     "models": training.whole_models,
     "digits": training.accuracy,
-    "explain": tracing.overhead,
+    "explain": overhead.of_explain,
 }
 
 

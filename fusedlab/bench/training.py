@@ -11,17 +11,17 @@ from torch import Tensor, nn
 
 from fusedlab.bench import models
 from fusedlab.bench.compiler import compile_obstacle, compiled
-from fusedlab.bench.table import Table
+from fusedlab.bench.result import Result
 from fusedlab.bench.timing import interleaved
-from fusedlab.footprint import measure
-from fusedlab.fusion import fuse
+from fusedlab.draw.tables import Cell
+from fusedlab.memory.measure import measure
 from fusedlab.nn import ReLUDropout
-from fusedlab.views.tables import Cell
+from fusedlab.rewrite.fuse import fuse
 
 SEEDS = 5
 
 
-def whole_models(device: str, seconds: float) -> Table:
+def whole_models(device: str, seconds: float) -> Result:
     cases = (
         ("MLP", models.mlp, (4096, 256)),
         ("MLP", models.mlp, (32, 128, 256)),
@@ -46,10 +46,10 @@ def whole_models(device: str, seconds: float) -> Table:
             for variant in nets
         ]  # fmt: skip
     columns = ("model, input", "variant", "peak MiB", "stock ÷ peak", "step ms", "stock ÷ step")
-    return Table("A training step of a whole model", columns, tuple(rows))
+    return Result("A training step of a whole model", columns, tuple(rows))
 
 
-def accuracy(device: str, seconds: float) -> Table:
+def accuracy(device: str, seconds: float) -> Result:
     rows: list[tuple[Cell, ...]] = []
     for variant in ("stock", "fused") if find_spec("sklearn") else ():
         scores = []
@@ -64,7 +64,7 @@ def accuracy(device: str, seconds: float) -> Table:
         rows.append((variant, statistics.mean(scores), min(scores), max(scores)))
     title = f"Test accuracy on scikit-learn's digits, {SEEDS} seeds"
     title += "" if rows else " (not run: pip install scikit-learn)"
-    return Table(title, ("variant", "mean %", "lowest %", "highest %"), tuple(rows))
+    return Result(title, ("variant", "mean %", "lowest %", "highest %"), tuple(rows))
 
 
 def train_on_digits(net: nn.Module, epochs: int) -> Iterator[tuple[float, float]]:

@@ -9,7 +9,7 @@ import torch
 
 from fusedlab.bench.suites import SUITES, machine
 from fusedlab.cli.arguments import output_file, positive_number
-from fusedlab.views.tables import text_table
+from fusedlab.draw.tables import text_table
 
 FORMAT_VERSION = 1
 

@@ -11,7 +11,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from fusedlab.cli.arguments import output_file
-from fusedlab.diagnose import Explanation, recording
+from fusedlab.faults.explain import Explanation, recording
 
 
 def register(subparsers: Any) -> None:

@@ -6,6 +6,8 @@ if not (find_spec("ipywidgets") and find_spec("matplotlib")):
     raise ImportError('fusedlab.lab needs the lab extra: pip install "fusedlab[lab]"')
 
 from fusedlab.bench.layer import time_layers
+from fusedlab.draw.charts import bars, curves
+from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
 from fusedlab.lab.exercises import exercise
@@ -15,8 +17,6 @@ from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
 from fusedlab.lab.steps import stepper
 from fusedlab.memory.traffic import bytes_moved
-from fusedlab.views.charts import bars, curves
-from fusedlab.views.grids import matrix
 
 __all__ = [
     "bars",

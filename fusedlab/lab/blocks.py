@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusedlab.footprint import Comparison
-from fusedlab.views.drawing import Drawing
-from fusedlab.views.grids import ValueRow, value_rows
-from fusedlab.views.tables import Cell
+from fusedlab.draw.drawing import Drawing
+from fusedlab.draw.grids import ValueRow, value_rows
+from fusedlab.draw.tables import Cell
+from fusedlab.memory.measure import Comparison
 
 MAX_VALUES = 8
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlab.diagnose import explain
+from fusedlab.faults.explain import explain
 
 Layer = Callable[..., Any]
 

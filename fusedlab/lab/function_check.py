@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlab.footprint import measure
 from fusedlab.lab.checking import close, require, weights_like
+from fusedlab.memory.measure import measure
 
 _SLOPE = 0.1
 

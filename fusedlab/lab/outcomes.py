@@ -9,16 +9,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fusedlab.diagnose import explain
+from fusedlab.draw.charts import curves
+from fusedlab.draw.html import preformatted_html
+from fusedlab.faults.display.findings import finding_html
+from fusedlab.faults.display.timeline import draw_timeline
+from fusedlab.faults.display.wording import headline
+from fusedlab.faults.explain import explain
 from fusedlab.lab.blocks import Block, Folded, Verdict, as_blocks
 from fusedlab.lab.panels import seeded
 from fusedlab.observe import graph, internals
 from fusedlab.observe.places import Owner, owner_of
-from fusedlab.views.charts import curves
-from fusedlab.views.findings import finding_html, preformatted_html
-from fusedlab.views.timeline import draw_timeline
-from fusedlab.views.tracebacks import without_our_frames
-from fusedlab.views.wording import headline
+from fusedlab.observe.tracebacks import without_our_frames
 
 Kind = Literal["right", "error", "wrong"]
 _PLOTTED = 64

@@ -13,7 +13,7 @@ from IPython.display import display
 from fusedlab.lab.blocks import Block, Code, Verdict, as_blocks
 from fusedlab.lab.controls import Control
 from fusedlab.lab.render import live_html, still, verdict_text
-from fusedlab.views.tracebacks import without_our_frames
+from fusedlab.observe.tracebacks import without_our_frames
 
 _VIEW = "application/vnd.jupyter.widget-view+json"
 # ipywidgets puts the label of a row of buttons on a line of its own.

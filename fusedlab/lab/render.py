@@ -7,14 +7,14 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fusedlab.footprint import Comparison
+from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
+from fusedlab.draw.html import preformatted_html, prose_html, verdict_html
+from fusedlab.draw.palette import MARKS
+from fusedlab.draw.raster import stacked_png
+from fusedlab.draw.tables import html_table, text_table
 from fusedlab.lab.blocks import Block, Code, Folded, Table, Verdict
-from fusedlab.views.drawing import MONO_WIDTH, Box, Drawing, Text
-from fusedlab.views.findings import preformatted_html, prose_html, verdict_html
-from fusedlab.views.palette import MARKS
-from fusedlab.views.plots import figure_html
-from fusedlab.views.raster import stacked_png
-from fusedlab.views.tables import html_table, text_table
+from fusedlab.memory.measure import Comparison
+from fusedlab.memory.plots import figure_html
 
 _WIDTH = 700
 _CHARACTERS = 104

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fusedlab.draw.grids import ValueRow, listing, value_rows
 from fusedlab.lab.blocks import Block, Verdict, first_values
 from fusedlab.lab.panels import Function, Panel, seeded
 from fusedlab.observe import graph, internals
-from fusedlab.views.grids import ValueRow, listing, value_rows
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class _Walk:
         tensors = {name: value for name, value in variables.items() if isinstance(value, Tensor)}
         for node in graph.unvisited(graph.nodes_of(list(tensors.values())), self):
             self._saves += [
-                _Save(graph.name_of(node), saved, first_values(saved), internals.version(saved))
+                _Save(graph.node_name(node), saved, first_values(saved), internals.version(saved))
                 for _, saved in internals.saved_by(node)
                 if isinstance(saved, Tensor) and saved.dim() > 0  # not the 2 of `x * 2`
             ]

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusedlab.footprint import measure
 from fusedlab.functional import relu_dropout
 from fusedlab.lab.checking import (
     Layer,
@@ -20,6 +19,7 @@ from fusedlab.lab.checking import (
     weights_like,
     without_faults,
 )
+from fusedlab.memory.measure import measure
 from fusedlab.memory.traffic import bytes_moved
 
 

@@ -1,1 +1,1 @@
-"""What is alive, and which backward node holds it: measured, or estimated on fake tensors."""
+"""`measure`, `estimate` and `compare`: what is alive, and which backward node holds it."""

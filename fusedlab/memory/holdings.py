@@ -59,9 +59,9 @@ class Holdings(Observer):
         for node in graph.unvisited(graph.nodes_of([*tensors_in(result), *written]), self._mark):
             for _, saved in internals.saved_by(node):
                 if isinstance(saved, _Saved) and saved.hold:
-                    saved.hold.node = graph.name_of(node)
+                    saved.hold.node = graph.node_name(node)
             for tensor in tensors_in(getattr(node, "__dict__", None)):  # kept on a Function's ctx
-                self._hold(tensor, node, graph.name_of(node))
+                self._hold(tensor, node, graph.node_name(node))
         for hold in self._holds[call.notes[0] :]:
             hold.node = hold.node or f"{call.name} (on a view)"
 
@@ -71,7 +71,7 @@ class Holdings(Observer):
     def unseen_function(self, ctx: Any) -> None:
         """No hooks are on for its saves, so count them as it makes them, until its backward."""
         node: Any = weakref.proxy(ctx)
-        name, holders = graph.name_of(ctx), []
+        name, holders = graph.node_name(ctx), []
 
         def save_for_backward(*tensors: Tensor | None) -> None:
             node.to_save = tensors

@@ -82,7 +82,7 @@ def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
 
 
 @lru_cache(maxsize=4096)
-def name_of(func: Callable[..., Any]) -> str | None:
+def op_name(func: Callable[..., Any]) -> str | None:
     """Such as "relu_", ".data" or ".data =". None if the call only looks at metadata."""
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__", "__delete__"):

@@ -46,5 +46,5 @@ def break_cycles(tensors: list[Tensor], first_node: int) -> None:
             nodes_of([view])  # after a new version, a view takes its history from the base again
 
 
-def name_of(node: Node) -> str:
+def node_name(node: Node) -> str:
     return node.name().rpartition("::")[2]

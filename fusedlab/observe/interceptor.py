@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, Observer, name_of, tensors_in
+from fusedlab.observe.calls import Call, Observer, op_name, tensors_in
 from fusedlab.observe.internals import never_compiled
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -52,7 +52,7 @@ class Interceptor(TorchFunctionMode):
 
     @never_compiled(nor_callees=True)
     def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = name_of(func)
+        name = op_name(func)
         if name is None or not self.active or torch.jit.is_tracing():
             return func(*args, **kwargs)
         if func not in _BACKWARDS:

@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import weakref
@@ -18,10 +19,11 @@ from torch import Tensor, nn
 from fusedlab.observe.internals import MODULE_CALL
 
 MAX_CALLERS = 8
+_CELL = re.compile(r"ipykernel_\d+|^<ipython-input|^<cell")
 
 
 @dataclass(frozen=True)
-class Line:
+class SourceLine:
     """A line of source. `columns` is the span of the expression at work, if it fits the line."""
 
     file: str
@@ -30,18 +32,28 @@ class Line:
     source: str
     columns: tuple[int, int] | None
 
+    @property
+    def is_in_cell(self) -> bool:
+        return bool(_CELL.search(self.file))
+
 
 @dataclass(frozen=True, eq=False)  # a Locator makes each place once, so identity is equality
-class Place(Line):
+class Place(SourceLine):
     """The innermost line of the user's code, and how the program came to be there."""
 
     module: str | None
-    callers: tuple[Line, ...]
-    library: Line | None  # the innermost line of an installed package other than PyTorch
+    callers: tuple[SourceLine, ...]
+    library: SourceLine | None  # the innermost line of an installed package other than PyTorch
     in_optimizer: bool
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
+
+
+def where(line: SourceLine) -> str:
+    if line.is_in_cell:
+        return f"line {line.line}"
+    return f"{line.file.removeprefix(os.getcwd() + os.sep)}:{line.line}"
 
 
 class Owner(Enum):
@@ -138,7 +150,7 @@ def attribute_name(tensor: Tensor) -> str | None:
     return next((name for name, member in members if member is tensor), None)
 
 
-def _line(code: CodeType, instruction: int) -> Line:
+def _line(code: CodeType, instruction: int) -> SourceLine:
     first, last, start, end = next(islice(code.co_positions(), max(instruction, 0) // 2, None))
     number = first or code.co_firstlineno
     text = linecache.getline(code.co_filename, number).rstrip()
@@ -148,4 +160,4 @@ def _line(code: CodeType, instruction: int) -> Line:
         indent, encoded = len(text) - len(source), text.encode()  # Python counts columns in bytes
         start, end = (len(encoded[:at].decode(errors="ignore")) - indent for at in (start, end))
         columns = (start, end)
-    return Line(code.co_filename, number, code.co_name, source, columns)
+    return SourceLine(code.co_filename, number, code.co_name, source, columns)

@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
         return x.copy_(y) if inplace and y is not x else y
 
 
-def name_of(module: nn.Module) -> str | None:
+def activation_name(module: nn.Module) -> str | None:
     """The table's name for a module. A subclass has none, as it may compute anything."""
     for name, row in ACTIVATIONS.items():
         if type(module) is row.module and (row.matches is None or row.matches(module)):
@@ -98,7 +98,7 @@ def _resolve(activation: str | nn.Module) -> tuple[str, float, float]:
             "activation must be a name such as 'relu' or a module such as nn.ReLU(), "
             f"but got {activation!r}"
         )
-    name = activation if isinstance(activation, str) else name_of(activation)
+    name = activation if isinstance(activation, str) else activation_name(activation)
     if name is None or name not in ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
     row = ACTIVATIONS[name]

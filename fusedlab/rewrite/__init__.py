@@ -1,1 +1,1 @@
-"""Find the activation and dropout pairs of a model, and the modules that take their place."""
+"""`fuse`: find a model's pairs of activation and dropout, and replace their modules."""

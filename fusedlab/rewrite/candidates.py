@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedlab.nn import ActDropout, PartialActivation
 from fusedlab.ops.activations import ACTIVATIONS
-from fusedlab.ops.recipe import make_recipe, name_of
+from fusedlab.ops.recipe import activation_name, make_recipe
 from fusedlab.rewrite.modules import ABSORBED, Absorbed
 
 TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -82,7 +82,7 @@ def objection(site: Site) -> str | None:
     module, kind = site.module, type(site.module).__name__
     if isinstance(module, _UNSUPPORTED):
         return f"{kind} has no fused form"
-    if type(module) not in ABSORBED and name_of(module) is None:
+    if type(module) not in ABSORBED and activation_name(module) is None:
         return f"{site.name} is a subclass ({kind}), which may compute anything"
     if len(site.slots) > 1:
         return f"{site.name} is shared: the model holds it in {len(site.slots)} places"

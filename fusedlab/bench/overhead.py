@@ -1,0 +1,55 @@
+"""What `explain` costs."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from fusedlab.bench import models
+from fusedlab.bench.result import Result
+from fusedlab.bench.timing import Action, interleaved
+from fusedlab.faults.explain import explain
+
+
+def of_explain(device: str, seconds: float) -> Result:
+    def resnet_step(widths: tuple[int, ...], blocks: int, batch: int) -> Callable[[], None]:
+        net, images = (
+            models.resnet(widths, blocks).to(device),
+            torch.randn(batch, 3, 32, 32, device=device),
+        )
+        labels = torch.randint(10, (batch,), device=device)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
+
+        def step() -> None:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(net(images), labels).backward()
+            optimizer.step()
+
+        return step
+
+    def tiny_ops(count: int) -> None:
+        x = torch.ones(4, device=device, requires_grad=True)
+        for _ in range(count // 2):
+            x = (x * 1.01).tanh()
+        x.sum().backward()
+
+    def in_anomaly_mode(work: Callable[[], None]) -> None:
+        with torch.autograd.set_detect_anomaly(True):
+            work()
+
+    workloads = {
+        "ResNet-18-like step, 32×3×32×32": resnet_step((64, 128, 256, 512), 2, 32),
+        "ResNet-20-like step, 128×3×32×32": resnet_step((16, 32, 64), 3, 128),
+    }
+    workloads |= {f"{count:,} tiny ops": partial(tiny_ops, count) for count in (2_500, 10_000)}
+    rows = []
+    for name, work in workloads.items():
+        steps: dict[str, Action] = {
+            "plain": work,
+            "anomaly": partial(in_anomaly_mode, work),
+            "explain": partial(explain, work),
+        }
+        plain, anomaly, ours = interleaved(steps, seconds=seconds, device=device).values()
+        rows.append((name, ours * 1e3, ours / plain, ours / anomaly))
+    columns = ("work", "explain ms", "explain ÷ plain", "explain ÷ anomaly mode")
+    return Result("The cost of explain", columns, tuple(rows))

@@ -1,0 +1,14 @@
+"""What every benchmark suite returns."""
+
+from dataclasses import dataclass
+
+from fusedlab.draw.tables import Cell
+
+
+@dataclass(frozen=True)
+class Result:
+    """Measured rows. A column's name carries its unit."""
+
+    title: str
+    columns: tuple[str, ...]
+    rows: tuple[tuple[Cell, ...], ...]

@@ -1,0 +1,1 @@
+"""Pictures, tables and HTML. Nothing here knows any of the tools."""

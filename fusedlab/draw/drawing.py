@@ -1,0 +1,100 @@
+"""A picture as a list of shapes. As SVG it redraws in milliseconds and follows the page's theme."""
+
+from dataclasses import dataclass, field
+from html import escape
+from typing import Literal
+
+from fusedlab.draw.palette import INK
+
+MONO_WIDTH = 0.602  # of a monospace character, in font sizes
+
+
+@dataclass(frozen=True)
+class Text:
+    """One line of text, centred vertically on y."""
+
+    x: float
+    y: float
+    text: str
+    size: float = 13
+    colour: str = INK
+    anchor: Literal["start", "middle", "end"] = "start"
+    bold: bool = False
+    mono: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    """Straight segments through the points; with `fill`, a polygon."""
+
+    points: tuple[tuple[float, float], ...]
+    colour: str = INK
+    width: float = 1.5
+    dashed: bool = False
+    fill: str | None = None
+    opacity: float = 1.0
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangle with round corners; a circle when `radius` is half its side."""
+
+    x: float
+    y: float
+    width: float
+    height: float
+    fill: str | None = None
+    outline: str | None = None
+    radius: float = 0
+    opacity: float = 1.0
+
+
+Shape = Text | Line | Box
+
+
+@dataclass
+class Drawing:
+    """Shapes in pixels, with y pointing down. `description` is what a screen reader says."""
+
+    width: float
+    height: float
+    description: str
+    shapes: list[Shape] = field(default_factory=list)
+
+    def add(self, *shapes: Shape) -> None:
+        self.shapes.extend(shapes)
+
+    def svg(self) -> str:
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{self.width:.0f}" '
+            f'viewBox="0 0 {self.width:.0f} {self.height:.0f}" '
+            f'aria-label="{escape(self.description)}" style="max-width:100%;height:auto">'
+            + "".join(map(_element, self.shapes))
+            + "</svg>"
+        )
+
+
+def _element(shape: Shape) -> str:
+    match shape:
+        case Text():
+            family = "DejaVu Sans Mono,Menlo,monospace" if shape.mono else "sans-serif"
+            return (
+                f'<text x="{shape.x:.1f}" y="{shape.y:.1f}" font-size="{shape.size}" '
+                f'font-family="{family}" font-weight="{"bold" if shape.bold else "normal"}" '
+                f'fill="{shape.colour}" text-anchor="{shape.anchor}" dominant-baseline="central" '
+                f'style="white-space:pre">{escape(shape.text)}</text>'
+            )
+        case Line():
+            points = " ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points)
+            return (
+                f'<{"polygon" if shape.fill else "polyline"} points="{points}" '
+                f'fill="{shape.fill or "none"}" stroke="{shape.colour}" '
+                f'stroke-width="{shape.width}" opacity="{shape.opacity}" '
+                f'stroke-dasharray="{"5 4" if shape.dashed else "none"}"/>'
+            )
+        case Box():
+            return (
+                f'<rect x="{shape.x:.1f}" y="{shape.y:.1f}" width="{shape.width:.1f}" '
+                f'height="{shape.height:.1f}" rx="{shape.radius}" fill="{shape.fill or "none"}" '
+                f'stroke="{shape.outline or "none"}" stroke-width="1.5" opacity="{shape.opacity}"/>'
+            )

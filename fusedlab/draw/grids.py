@@ -1,0 +1,72 @@
+"""Drawings made of cells: outcomes of pairs, small tensors, and a program at one of its lines."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
+from fusedlab.draw.palette import BLUE, GREEN, GREY, ORANGE, RED
+
+_OUTCOMES = {"right": (GREEN, "✓"), "error": (RED, "✗ error"), "wrong": (ORANGE, "≠ wrong")}
+_ROW = 24
+_VALUE_WIDTH = 54
+
+
+class ValueRow(NamedTuple):
+    """A small tensor. Values that differ from `before` are marked."""
+
+    name: str
+    values: Sequence[float]
+    remark: str = ""
+    before: Sequence[float] | None = None
+
+
+def matrix(outcomes: Mapping[tuple[str, str], str]) -> Drawing:
+    """Each (row, column) has the outcome "right", "error" or "wrong"."""
+    rows, columns = (list(dict.fromkeys(names)) for names in zip(*outcomes, strict=True))
+    left = 14 + 11.5 * MONO_WIDTH * max(map(len, rows))
+    width = max(70, 8 + 11 * MONO_WIDTH * max(map(len, columns)))
+    drawing = Drawing(left + width * len(columns), _ROW * (len(rows) + 1) + 4, "Outcome of pairs")
+    for at, name in enumerate(columns):
+        drawing.add(Text(left + width * (at + 0.5), 12, name, 11, anchor="middle", mono=True))
+    for at, name in enumerate(rows):
+        drawing.add(Text(left - 8, _ROW * (at + 1.5), name, 11.5, anchor="end", mono=True))
+    for (row, column), outcome in outcomes.items():
+        colour, mark = _OUTCOMES[outcome]
+        x, y = left + width * columns.index(column), _ROW * (rows.index(row) + 1)
+        drawing.add(
+            Box(x + 1, y + 1, width - 2, _ROW - 2, colour, radius=3, opacity=0.22),
+            Text(x + width / 2, y + _ROW / 2, mark, 12, anchor="middle"),
+        )
+    return drawing
+
+
+def value_rows(rows: Sequence[ValueRow]) -> Drawing:
+    left = 14 + 7.2 * max([16, *(len(row.name) for row in rows)])
+    right = left + _VALUE_WIDTH * max((len(row.values) for row in rows), default=0) + 8
+    width = right + 7 * max((len(row.remark) for row in rows), default=0)
+    drawing = Drawing(width, _ROW * len(rows) + 6, "Values of small tensors")
+    for at, row in enumerate(rows):
+        y = _ROW * (at + 0.5) + 3
+        drawing.add(Text(left - 8, y, row.name, 12, anchor="end"), Text(right, y, row.remark, 12))
+        for column, value in enumerate(row.values):
+            changed = row.before is not None and repr(row.before[column]) != repr(value)
+            x, colour = left + _VALUE_WIDTH * column, RED if changed else GREY
+            drawing.add(
+                Box(x + 1, y - 10, _VALUE_WIDTH - 2, 20, colour, radius=3, opacity=0.2),
+                Text(x + _VALUE_WIDTH - 5, y, f"{value + 0:.2f}", 11.5, anchor="end", bold=changed),
+            )
+    return drawing
+
+
+def listing(lines: Sequence[str], current: int) -> Drawing:
+    """Source lines, with an arrow at the one that has just run."""
+    width = 40 + 12 * MONO_WIDTH * max(map(len, lines))
+    drawing = Drawing(width, 20 * len(lines) + 6, "The program")
+    drawing.add(
+        Box(0, 20 * current + 3, width, 20, BLUE, opacity=0.18),
+        Text(6, 20 * current + 13, "→", 12, BLUE, bold=True),
+    )
+    for at, line in enumerate(lines):
+        colour = GREY if at > current else Text.colour
+        drawing.add(Text(26, 20 * at + 13, line, 12, colour, mono=True))
+    return drawing

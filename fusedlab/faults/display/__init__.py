@@ -1,0 +1,1 @@
+"""Findings as sentences, as text and HTML, and as pictures."""

@@ -1,0 +1,116 @@
+"""A finding in words: one headline, then labelled parts that the text and HTML views lay out."""
+
+import os
+import re
+from typing import NamedTuple
+
+from fusedlab.faults.data import Alias, Finding
+from fusedlab.observe.places import Place, where
+
+_AUGMENTED = {"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
+_NOUNS = {
+    "leaf": "a leaf that requires grad",
+    "view of a leaf": "a view of a leaf that requires grad",
+    "multi-output view": "a view from split, chunk or unbind",
+    "no_grad view": "a view made under no_grad",
+    "inference tensor": "a tensor from inference mode",
+    "custom Function view": "a view that a custom Function returned",
+    "backward hook": "a view that a backward hook made",
+    "overlap": "memory that overlaps itself",
+}
+
+
+class Part(NamedTuple):
+    label: str
+    text: str
+    place: Place | None = None
+
+
+def context(place: Place) -> list[str]:
+    """How the program came to this place, innermost first."""
+    lines = [f"module {place.module}"] if place.module else []
+    if place.library:
+        package_path = re.split(r"(?:site|dist)-packages[/\\]", place.library.file)[-1]
+        lines.append(f"inside {package_path}:{place.library.line}: {place.library.source}")
+    return lines + [f"called from {where(caller)}: {caller.source}" for caller in place.callers]
+
+
+def headline(finding: Finding) -> str:
+    """One sentence, with nothing in it that varies between machines or releases of PyTorch."""
+    writer = _writer(finding)
+    if finding.kind == "forbidden":
+        noun = _NOUNS.get(finding.cause, "a tensor that autograd cannot follow")
+        return f"Forbidden write: {writer} writes to {noun}."
+    if finding.cause == "missing mark_dirty":
+        return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty."
+    saved = f"what {finding.node or 'a node'} saved"
+    saved += f" on {_line(finding.saved_at, finding.written_at)}" if finding.saved_at else ""
+    if finding.kind == "silent":
+        return f"Silently wrong: {writer} changed {saved}, and nothing was raised."
+    versions = f"version {finding.version}, expected {finding.saved_version}"
+    return f"Version error: {writer} overwrote {saved} ({versions})."
+
+
+def parts(finding: Finding) -> list[Part]:
+    found = [Part("tensor", finding.tensor)]
+    if finding.node:
+        slot = f" as `{finding.slot}`" if finding.slot else ""
+        version = f", at version {finding.saved_version}"
+        when = ", in an earlier iteration" if finding.earlier_iteration else ""
+        text = f"by {finding.node}{slot}{version}{when}"
+        unknown = "" if finding.saved_at else ", at a line that was not recorded"
+        found.append(Part("saved", text + unknown, finding.saved_at))
+    found += [Part("same memory", _alias(alias), alias.place) for alias in finding.aliases]
+    found.append(_write(finding))
+    if finding.noticed_at and finding.noticed_at is not finding.written_at:
+        label = "needed" if finding.kind == "overwritten" or finding.node else "used"
+        found.append(Part(label, "here", finding.noticed_at))
+    if finding.count > 1:
+        found.append(Part("seen", f"{finding.count} times"))
+    return [*found, Part("why", finding.why), Part("fix", finding.fix)]
+
+
+def _write(finding: Finding) -> Part:
+    if finding.written_between:
+        start, end = (where(place) if place else None for place in finding.written_between)
+        interval = f"between {start or 'the start'} and {end or 'the end of the run'}"
+        return Part("written", f"somewhere {interval}; the exact line is not known")
+    text = f"by {_op(finding)}"
+    if finding.kind == "overwritten":
+        text += f"; backward found version {finding.version}"
+    elif finding.kind == "silent" and finding.node:
+        is_counted = finding.version != finding.saved_version
+        text += (
+            "; this save has no version check" if is_counted else "; the version does not show it"
+        )
+    return Part("written", text, finding.written_at)
+
+
+def _alias(alias: Alias) -> str:
+    if alias.same_tensor:
+        return f"`{alias.op}` returned its input, not a copy"
+    return f"`{'indexing' if alias.op == '__getitem__' else alias.op}` made no copy"
+
+
+def _writer(finding: Finding) -> str:
+    if finding.written_at is None:
+        return "an unseen write" if finding.written_between else _op(finding)
+    return f"{_op(finding)} on {_line(finding.written_at, finding.saved_at)}"
+
+
+def _op(finding: Finding) -> str:
+    if finding.written_at and finding.written_at.in_optimizer:
+        return "an optimizer step"
+    op = as_typed(finding.written_by or "a write", finding.written_at)
+    return {"__setitem__": "an assignment", ".data =": "an assignment to .data"}.get(op, op)
+
+
+def as_typed(op: str, place: Place | None) -> str:
+    """PyTorch calls it add_, where the line says +=."""
+    symbol, source = _AUGMENTED.get(op), place.source if place else ""
+    return symbol if symbol and symbol in source and op not in source else op
+
+
+def _line(place: Place, other: Place | None) -> str:
+    in_one_file = other is None or other.file == place.file or place.is_in_cell
+    return f"line {place.line}" if in_one_file else f"{os.path.basename(place.file)}:{place.line}"

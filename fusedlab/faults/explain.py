@@ -1,0 +1,170 @@
+"""`explain` and `watch`: run code under the recorder, and report what it found."""
+
+import dataclasses
+import json
+import logging
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from fusedlab.draw.html import page_html, preformatted_html, verdict_html
+from fusedlab.faults.data import Event, Finding, Timeline
+from fusedlab.faults.display.findings import finding_html, finding_text
+from fusedlab.faults.display.timeline import draw_timeline
+from fusedlab.faults.display.wording import headline
+from fusedlab.faults.record.recorder import Recorder
+from fusedlab.observe.tracebacks import without_our_frames
+
+FORMAT_VERSION = 1
+_SHOWN = 5  # findings in full; the rest get a headline each
+
+
+@dataclass(repr=False)
+class Explanation:
+    """What a run did wrong with in-place writes. The finding that raised comes first."""
+
+    error: BaseException | None = None
+    findings: list[Finding] = field(default_factory=list)
+    timeline: Timeline = field(default_factory=lambda: Timeline(()))
+    blind_spots: list[str] = field(default_factory=list)
+    _error_is_explained: bool = False
+
+    @property
+    def verdict(self) -> str:
+        """The outcome in one sentence."""
+        if self.findings:
+            return headline(self.findings[0])
+        if self.error is not None:
+            return f"No in-place fault was found before the run ended with {_summary(self.error)}"
+        if self.blind_spots:
+            return "Incomplete: no fault was found, but some of the run could not be seen."
+        if not any(event.kind == "backward" for event in self.timeline.events):
+            return "No in-place fault found, but backward did not run."
+        return "No in-place fault found."
+
+    def to_json(self) -> str:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "error": None if self.error is None else _first_line(self.error),
+            "findings": [_finding_json(finding) for finding in self.findings],
+            "blind_spots": self.blind_spots,
+            "timeline": {
+                "dropped": self.timeline.dropped,
+                "events": [_event_json(event) for event in self.timeline.events],
+            },
+        }
+        return json.dumps(report, indent=1) + "\n"
+
+    def to_html(self, title: str = "fusedlab explain") -> str:
+        """A whole page that needs no other file."""
+        return page_html(title, self._repr_html_())
+
+    def __repr__(self) -> str:
+        unrelated = self._unrelated_error()
+        return f"{unrelated}\n{self._findings_text()}" if unrelated else self._findings_text()
+
+    def _repr_html_(self) -> str:
+        blocks = [preformatted_html(text) for text in [self._unrelated_error()] if text]
+        for at, finding in enumerate(self.findings):
+            blocks.append(verdict_html(headline(finding), False))
+            if at < _SHOWN:
+                blocks += [draw_timeline(self.timeline, finding).svg(), finding_html(finding)]
+        if not self.findings:
+            is_clean = self.error is None and not self.blind_spots
+            blocks.append(verdict_html(self.verdict, True if is_clean else None))
+            blocks += [draw_timeline(self.timeline).svg()] if self.timeline.events else []
+        blocks += [verdict_html(f"Could not see {what}.", None) for what in self.blind_spots]
+        return f'<div class="tex2jax_ignore">{"".join(blocks)}</div>'
+
+    def _findings_text(self) -> str:
+        blocks = [finding_text(finding) for finding in self.findings[:_SHOWN]]
+        blocks += map(headline, self.findings[_SHOWN:])
+        unseen = [f"Could not see {what}." for what in self.blind_spots]
+        return "\n\n".join([*(blocks or [self.verdict]), *unseen])
+
+    def _unrelated_error(self) -> str:
+        if self.error is None or self._error_is_explained or isinstance(self.error, SystemExit):
+            return ""
+        return without_our_frames(self.error)
+
+
+def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Run `fn(*args, **kwargs)`, catch its error, and name the lines behind each in-place fault."""
+    if not callable(fn):
+        raise TypeError(f"explain needs a function to run, but got {type(fn).__name__}")
+    report = Explanation()
+    try:
+        with recording(report, sys._getframe()):
+            fn(*args, **kwargs)
+    except Exception as error:
+        if report.error is not error:
+            raise
+        traceback.clear_frames(error.__traceback__)  # or the report would keep their tensors
+    finally:
+        del fn, args, kwargs  # the error's traceback holds this frame too
+    return report
+
+
+def watch() -> AbstractContextManager[Explanation]:
+    """`explain` for a block. Its error goes on, with the findings added as a note.
+
+    Findings with no error go to the "fusedlab" logger, which prints them unless it is configured.
+    """
+    return _watching(sys._getframe(1))
+
+
+@contextmanager
+def _watching(root: FrameType) -> Iterator[Explanation]:
+    report = Explanation()
+    try:
+        with recording(report, root):
+            yield report
+    except Exception as error:
+        if report.findings or report.blind_spots:
+            error.add_note(f"\n{report._findings_text()}")
+        raise
+    if report.findings or report.blind_spots:
+        logging.getLogger("fusedlab").warning("%s", report)
+
+
+@contextmanager
+def recording(report: Explanation, root: FrameType) -> Iterator[None]:
+    """Fill in the report when the block ends, however it ends. Callers of `root` are left out."""
+    recorder = Recorder(root)
+    try:
+        with recorder.recording():
+            yield
+    except BaseException as error:
+        report.error = error
+        raise
+    finally:
+        report.findings = recorder.findings.in_order(report.error)
+        report.timeline = recorder.ledger.timeline()
+        report.blind_spots = recorder.interceptor.blind_spots
+        report._error_is_explained = bool(report.error and recorder.findings.of_error(report.error))
+
+
+def _first_line(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"sys.exit({error.code!r})"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _summary(error: BaseException) -> str:
+    name, line = type(error).__name__, _first_line(error)
+    return line if isinstance(error, SystemExit) or line == name else f"{name}: {line}"
+
+
+def _finding_json(finding: Finding) -> dict[str, Any]:
+    fields = dataclasses.asdict(dataclasses.replace(finding, events=()))
+    del fields["events"]
+    return {**fields, "summary": headline(finding)}
+
+
+def _event_json(event: Event) -> dict[str, Any]:
+    place = event.place and {"file": event.place.file, "line": event.place.line}
+    return {**event._asdict(), "place": place}

@@ -1,0 +1,162 @@
+"""Turn a save and the write that spoiled it into a finding, and keep the list of them."""
+
+from itertools import islice
+from typing import Literal
+
+from torch import Tensor
+
+from fusedlab.faults import advice
+from fusedlab.faults.data import Event, Finding
+from fusedlab.faults.record.ledger import Ledger
+from fusedlab.faults.record.storages import Lane, Save, Write
+from fusedlab.faults.refusals import Refusal, blames_earlier_write
+from fusedlab.observe import internals
+from fusedlab.observe.calls import Call
+from fusedlab.observe.places import Place
+
+MAX_FINDINGS = 100
+_NEIGHBOURS = 4  # events kept on each side of a finding's save and of its write
+
+
+class Findings:
+    """A fault that comes back in each iteration is one finding, with a count."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._found: dict[tuple[object, ...], Finding] = {}
+        self._raised: tuple[int, str, Finding] | None = None  # not the error: it holds tensors
+
+    def in_order(self, error: BaseException | None) -> list[Finding]:
+        """The finding that ended the run comes first."""
+        first = None
+        while error is not None and first is None:
+            first, error = self.of_error(error), error.__cause__ or error.__context__
+        return sorted(self._found.values(), key=lambda finding: finding is not first)
+
+    def of_error(self, error: BaseException) -> Finding | None:
+        if self._raised and self._raised[:2] == (id(error), str(error)):
+            return self._raised[2]
+        return None
+
+    def add(self, finding: Finding, *anchors: Event, error: BaseException | None = None) -> None:
+        places = (finding.saved_at, finding.written_at)
+        lines = (place and (place.file, place.line) for place in places)
+        key = (finding.kind, finding.cause, finding.node, *lines)
+        if key in self._found:
+            self._found[key].count += 1
+        elif error is not None or len(self._found) < MAX_FINDINGS:
+            finding.events = self._around(anchors)
+            self._found[key] = finding
+        if error is not None:
+            self._raised = (id(error), str(error), self._found[key])
+
+    def spoiled(
+        self,
+        kind: Literal["overwritten", "silent"],
+        save: Save,
+        write: Write,
+        backward: Event | None,
+        repeats_since: int | None,
+    ) -> Finding:
+        """`repeats_since` is when the place of this backward pass last ran one before."""
+        saved, written = save.event, write.event
+        shared = set(save.aliases) & set(write.aliases)
+        saved_again = self._ledger.last_run.get(saved.place, -1) > written.number
+        finding = Finding(
+            kind,
+            cause="",
+            tensor=f"{saved.tensor} ({save.dtype}, {list(save.shape)})",
+            why=advice.why_needed(save.node, save.slot),
+            node=save.node,
+            slot=save.slot,
+            saved_at=saved.place,
+            saved_by=saved.op,
+            saved_version=saved.version,
+            written_at=written.place,
+            written_by=written.op,
+            written_between=write.between,
+            version=save.version(),
+            noticed_at=backward.place if backward else None,
+            aliases=tuple(each for each in save.aliases + write.aliases if each not in shared),
+            earlier_iteration=repeats_since is not None and repeats_since > saved.number,
+            save_event=saved.number,
+            write_event=written.number,
+        )
+        is_step = bool(written.place and written.place.in_optimizer) or (
+            save.lane.is_parameter and write.backwards > save.backwards
+        )
+        if written is saved:
+            finding.cause = "same call"
+        elif not is_step:
+            finding.cause = advice.cause_of_write(finding)
+        elif finding.earlier_iteration:
+            finding.cause = "carried state" if saved_again else "stale graph"
+        else:
+            finding.cause = "optimizer step"
+        finding.fix = advice.fix_for(finding)
+        return finding
+
+    def add_missing_mark_dirty(self, function: str, write: Write, used_at: Place | None) -> None:
+        event = write.event
+        finding = Finding(
+            "silent",
+            "missing mark_dirty",
+            event.tensor or "its input",
+            why=f"{function} overwrote its input and did not say so. The input keeps its old "
+            "history, so gradients that reach it skip the Function's backward.",
+            written_at=event.place,
+            written_by=event.op,
+            noticed_at=used_at,
+            write_event=event.number,
+        )
+        finding.fix = advice.fix_for(finding)
+        self.add(finding, event)
+
+    def add_refusal(
+        self, refusal: Refusal, error: BaseException, call: Call, place: Place | None
+    ) -> None:
+        ledger, is_late = self._ledger, blames_earlier_write(str(error))
+        tensor = _refused_tensor(call)
+        lane = ledger.lanes.of(tensor)
+        label = lane.name(tensor, call.name, place)
+        event = ledger.log(
+            "refused write", call.name, place, lane.number, label, internals.version(tensor)
+        )
+        written = _last_counted(lane) if is_late else event
+        chain = lane.chain(tensor)
+        finding = Finding(
+            "forbidden",
+            refusal.cause,
+            f"{label} ({str(tensor.dtype).removeprefix('torch.')}, {list(tensor.shape)})",
+            refusal.why,
+            refusal.fix,
+            written_at=written.place if written else None,
+            written_by=written.op if written else None,
+            written_between=None if written else (chain[-1].place if chain else None, place),
+            noticed_at=place,
+            aliases=chain,
+            write_event=(written or event).number,
+        )
+        self.add(finding, written or event, event, error=error)
+
+    def _around(self, anchors: tuple[Event, ...]) -> tuple[Event, ...]:
+        events = self._ledger.events
+        first = self._ledger.clock - len(events)
+        near = {anchor.number: anchor for anchor in anchors}
+        for anchor in anchors:
+            start, stop = (
+                max(anchor.number + n - first, 0) for n in (-_NEIGHBOURS, _NEIGHBOURS + 1)
+            )
+            near.update((event.number, event) for event in islice(events, start, stop))
+        return tuple(near[number] for number in sorted(near))
+
+
+def _refused_tensor(call: Call) -> Tensor:
+    if isinstance(out := call.kwargs.get("out"), Tensor):
+        return out
+    return next(filter(internals.is_guarded_view, call.tensors), call.tensors[0])
+
+
+def _last_counted(lane: Lane) -> Event | None:
+    counted = [write.event for write in lane.writes or () if write.event.kind == "write"]
+    return counted[-1] if counted else None

@@ -1,0 +1,101 @@
+"""NumPy and raw pointers write without calling PyTorch, so look after each line of the user's."""
+
+import contextlib
+import sys
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from fusedlab.faults.record.ledger import Ledger
+from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.places import Locator, Owner, Place, owner_of
+
+_FREE_SECONDS = 0.2
+_SHARE = 0.15  # of the run's time, past which lines are skipped and a write gets an interval
+_OP = "a write from outside PyTorch"
+
+
+class LineWatch:
+    """Traces lines only while memory that backward needs is within NumPy's reach."""
+
+    def __init__(self, ledger: Ledger, locator: Locator, interceptor: Interceptor) -> None:
+        self._ledger, self._locator, self._interceptor = ledger, locator, interceptor
+        self._thread = threading.get_ident()
+        self._began, self._spent = time.perf_counter(), 0.0
+        self._longest = 0.0  # look, which is forgiven: it may be a pause for garbage collection
+        self._on = False
+        self._since: Place | None = None
+        self._exact = True
+        self._threads_started = 0
+        self._clocks: dict[int | None, int | None] = {}
+
+    def start(self, place: Place | None) -> None:
+        if self._on or sys.gettrace() or threading.get_ident() != self._thread:
+            return  # a debugger's tracer stays; a write then gets an interval
+        self._is_alone()  # reads the other threads' clocks
+        self._on, self._since, self._exact = True, place, self._is_alone()
+        self._set_tracer(self._trace)
+
+    def stop(self) -> None:
+        if self._on and sys.gettrace() == self._trace:
+            self._set_tracer(None)
+        self._on = False
+
+    def _set_tracer(self, tracer: Any) -> None:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if owner_of(frame.f_code.co_filename) is Owner.USER:
+                frame.f_trace = tracer
+            frame = frame.f_back
+        sys.settrace(tracer)
+
+    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if not self._on or owner_of(frame.f_code.co_filename) is not Owner.USER:
+            return None
+        now = time.perf_counter()
+        if self._spent - self._longest > _FREE_SECONDS + _SHARE * (now - self._began):
+            self._exact = False
+        else:
+            self._interceptor.tell(self._look, frame.f_back if event == "return" else frame)
+            took = time.perf_counter() - now
+            self._spent, self._longest = self._spent + took, max(self._longest, took)
+        return self._trace if self._on else None
+
+    def _look(self, next_frame: FrameType | None) -> None:
+        ledger, alone = self._ledger, self._is_alone()
+        place = self._locator.here(next_frame) if next_frame else None
+        for lane in list(ledger.exported):
+            if not lane.saves:
+                ledger.exported.discard(lane)
+            elif ledger.has_news(lane):
+                if self._exact and alone:
+                    ledger.uncounted(lane, _OP, self._since)
+                else:
+                    ledger.uncounted(lane, _OP, None, between=(self._since, place))
+        self._since, self._exact = place, alone
+        if not ledger.exported:
+            self.stop()
+
+    def _is_alone(self) -> bool:
+        """Whether no other thread of the program can have written since the last look."""
+        started, self._threads_started = self._threads_started, self._interceptor.threads_started
+        ignored = (threading.current_thread(), threading.main_thread())
+        others = [
+            thread
+            for thread in threading.enumerate()
+            if thread in self._interceptor.threads or not (thread.daemon or thread in ignored)
+        ]
+        before, self._clocks = self._clocks, {t.native_id: _cpu_time(t) for t in others}
+        return started == self._threads_started and all(
+            clock is not None and clock == before.get(key) for key, clock in self._clocks.items()
+        )
+
+
+def _cpu_time(thread: threading.Thread) -> int | None:
+    """If this stands still, the thread has only waited, as the workers of an idle pool do."""
+    if sys.platform == "linux" and thread.native_id and thread is not threading.current_thread():
+        # Linux's clock for a thread id. pthread_getcpuclockid can crash on a thread that has ended.
+        with contextlib.suppress(OSError):
+            return time.clock_gettime_ns(~thread.native_id << 3 | 6)
+    return None

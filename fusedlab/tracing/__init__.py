@@ -1,1 +1,0 @@
-"""Record who saves each tensor and who overwrites it, and turn that into findings."""
