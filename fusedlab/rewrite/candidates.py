@@ -13,7 +13,8 @@ from fusedlab.rewrite.modules import ABSORBED, Absorbed
 
 TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _ACTIVATION_TYPES = tuple(row.module for name, row in ACTIVATIONS.items() if name != "identity")
-_UNSUPPORTED = (nn.PReLU, nn.RReLU, nn.CELU, nn.Mish, nn.Softplus, nn.Hardsigmoid)
+# Known so that the report can name them. A row in the table takes precedence.
+_OTHER_TYPES = (nn.PReLU, nn.RReLU, nn.CELU, nn.Mish, nn.Softplus, nn.Hardsigmoid)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
@@ -65,7 +66,7 @@ def find_sites(model: nn.Module) -> dict[Slot, Site]:
         if isinstance(parent, TRANSFORMER_LAYERS):
             members["activation"] = _as_module(parent.activation, parent.training)
         for attribute, module in members.items():
-            is_candidate = isinstance(module, (*_ACTIVATION_TYPES, *_UNSUPPORTED, *ABSORBED))
+            is_candidate = isinstance(module, (*_ACTIVATION_TYPES, *_OTHER_TYPES, *ABSORBED))
             if is_candidate and not isinstance(module, Absorbed):
                 site = Site(f"{prefix}.{attribute}".lstrip("."), module)
                 site = sites[Slot(parent, attribute)] = by_module.setdefault(id(module), site)
@@ -80,7 +81,7 @@ def is_hooked(module: nn.Module) -> bool:
 def objection(site: Site) -> str | None:
     """Why this module cannot be replaced, whatever flows through it."""
     module, kind = site.module, type(site.module).__name__
-    if isinstance(module, _UNSUPPORTED):
+    if not site.is_dropout and not isinstance(module, _ACTIVATION_TYPES):
         return f"{kind} has no fused form"
     if type(module) not in ABSORBED and activation_name(module) is None:
         return f"{site.name} is a subclass ({kind}), which may compute anything"

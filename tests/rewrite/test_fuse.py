@@ -114,6 +114,17 @@ MODELS = {
 CASES = [(name, True) for name in MODELS] + [(name, False) for name in list(MODELS)[:8]]
 
 
+def fuse_all(net, *example):
+    """Fuse, and fail unless the model then holds less."""
+    x = example[0] if example else torch.randn(64, net[0].in_features)
+    before = fusedlab.measure(net, x).saved_bytes
+    report = fusedlab.fuse(net, *example)
+    assert report.fused
+    assert not report.skipped
+    assert fusedlab.measure(net, x).saved_bytes < before
+    return report
+
+
 def outputs(net, x):
     net.eval()
     with torch.no_grad():
@@ -135,6 +146,7 @@ def test_the_model_is_the_same_but_for_its_masks(name, with_example):
     example = (x,) * with_example
     report = fusedlab.fuse(net, *example)
     assert (len(report.fused), report.skipped) == (pairs, [])
+    assert snapshot(net)[0] != before[0]
     assert repr(net.state_dict()) == before[1]
     assert all(module.training for module in net.modules())
     assert fusedlab.fuse(net, *example).fused == []
@@ -169,6 +181,7 @@ def test_gradients_and_bytes_saved_agree_with_stock(act, p):
     stock, x = Net(plain, act, nn.Dropout(p)), torch.randn(512, 8)
     net = copy.deepcopy(stock)
     report = fusedlab.fuse(net, x)
+    assert type(net.drop) is not nn.Dropout
     before, after = (fusedlab.measure(each, x).saved_bytes for each in (stock, net))
     assert report.bytes_saved == pytest.approx(before - after, abs=8)  # the seed
 
@@ -220,6 +233,7 @@ def test_writes_in_place_only_where_nothing_else_needs_the_input(wiring, inplace
     net, x = Net(wiring).requires_grad_(not frozen), torch.randn(4, 8)
     with torch.set_grad_enabled(not frozen):
         assert [pair.inplace for pair in fusedlab.fuse(net, x).fused] == [inplace]
+    assert net.act.inplace == inplace
     report = fusedlab.explain(lambda: net.requires_grad_()(x).sum().backward())
     assert (report.error, report.findings) == (None, [])
 
@@ -303,7 +317,9 @@ def test_the_example_run_leaves_no_trace(fails):
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             fusedlab.fuse(net, x)
     else:
-        fusedlab.fuse(net, x).undo()
+        report = fusedlab.fuse(net, x)
+        assert report.fused
+        report.undo()
     assert snapshot(net) == before
     assert (net.calls, net.history, x.unique().tolist()) == (0, [], [1])
     assert (torch.get_rng_state().tolist(), random.getstate()) == streams
@@ -311,7 +327,7 @@ def test_the_example_run_leaves_no_trace(fails):
 
 def test_monte_carlo_dropout_and_a_schedule_for_p_still_work():
     net, x = models.mlp(1, 64), torch.randn(64, 64)
-    fusedlab.fuse(net)
+    fuse_all(net)
     (dropout,) = (module for module in net.eval().modules() if isinstance(module, nn.Dropout))
     assert torch.equal(net(x), net(x))
     dropout.train()
@@ -322,7 +338,7 @@ def test_monte_carlo_dropout_and_a_schedule_for_p_still_work():
 
 def test_a_backward_hook_added_later_does_no_harm():
     net, seen = models.mlp(1, 8), []
-    fusedlab.fuse(net)
+    fuse_all(net)
     net[0].register_full_backward_hook(lambda *_: seen.append(1))
     net(torch.randn(2, 8, requires_grad=True)).sum().backward()
     assert seen == [1]
@@ -330,7 +346,7 @@ def test_a_backward_hook_added_later_does_no_harm():
 
 def test_a_fused_model_compiles_traces_and_exports():
     net, x = models.mlp(2, 8), torch.randn(4, 8)
-    fusedlab.fuse(net)
+    fuse_all(net)
     torch.compile(net, backend="aot_eager", fullgraph=True)(x).sum().backward()
     assert net[0].weight.grad.any()
     for other in (torch.fx.symbolic_trace(net.eval()), torch.export.export(net, (x,)).module()):
@@ -346,6 +362,6 @@ def test_the_transformer_peaks_a_quarter_lower():
 
 def test_a_fused_model_learns_the_digits():
     net = models.digit_classifier()
-    fusedlab.fuse(net)
+    fuse_all(net)
     *_, (_, accuracy) = train_on_digits(net, epochs=10)
     assert accuracy > 0.94
