@@ -17,14 +17,8 @@ def register(subparsers: Any) -> None:
     parser.set_defaults(run=run_lessons, parser=parser)
 
     parser = subparsers.add_parser("lab", help="copy the notebooks, and open them in JupyterLab")
-    parser.add_argument(
-        "folder",
-        type=Path,
-        metavar="DIR",
-        nargs="?",
-        default="fusedlab-lessons",
-        help="default: %(default)s",
-    )
+    folder = {"nargs": "?", "default": "fusedlab-lessons", "help": "default: %(default)s"}
+    parser.add_argument("folder", type=Path, metavar="DIR", **folder)
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="after DIR: flags for JupyterLab")
     parser.set_defaults(run=run_lab, parser=parser)
 

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from matplotlib.ticker import MaxNLocator
-
 from fusedlab.draw.drawing import Box, Drawing, Line, Text
 from fusedlab.draw.palette import GREY, SLATE, colours, variant_colour
 
@@ -83,8 +81,11 @@ def _axis(
     """Round ticks that span the values, and the map from a value to a pixel."""
     finite = [value for value in values if math.isfinite(value)] or [0.0]
     low, high = min(finite), max(finite)
-    locator = MaxNLocator(6, steps=[1, 2, 5, 10])
-    ticks = _floats(locator.tick_values(low, high if high > low else low + 1))
+    span = high - low or 1
+    power = 10.0 ** math.floor(math.log10(span / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10) if span <= 6 * power * factor)
+    first, last = math.floor(low / step + 1e-9), math.ceil((low + span) / step - 1e-9)
+    ticks = [step * at for at in range(first, last + 1)]
     return ticks, lambda v: start + (end - start) * (v - ticks[0]) / (ticks[-1] - ticks[0])
 
 

@@ -1,6 +1,6 @@
 """A picture as a list of shapes. As SVG it redraws in milliseconds and follows the page's theme."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Literal
 
@@ -64,6 +64,11 @@ class Drawing:
     def add(self, *shapes: Shape) -> None:
         self.shapes.extend(shapes)
 
+    def above(self, other: "Drawing") -> "Drawing":
+        shapes = [*self.shapes, *(_lowered(shape, self.height) for shape in other.shapes)]
+        size = max(self.width, other.width), self.height + other.height
+        return Drawing(*size, f"{self.description}. {other.description}", shapes)
+
     def svg(self) -> str:
         return (
             f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{self.width:.0f}" '
@@ -72,6 +77,12 @@ class Drawing:
             + "".join(map(_element, self.shapes))
             + "</svg>"
         )
+
+
+def _lowered(shape: Shape, by: float) -> Shape:
+    if isinstance(shape, Line):
+        return replace(shape, points=tuple((x, y + by) for x, y in shape.points))
+    return replace(shape, y=shape.y + by)
 
 
 def _element(shape: Shape) -> str:

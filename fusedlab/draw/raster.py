@@ -1,12 +1,12 @@
 """Drawings as one small PNG, for readers with no kernel and for sites that strip SVG."""
 
 import io
-from collections.abc import Sequence
 
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Polygon
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fusedlab.draw.drawing import Box, Drawing, Line, Shape, Text
 from fusedlab.draw.palette import INK
@@ -18,30 +18,18 @@ _MARGIN = 8
 _SIDES = {"start": "left", "middle": "center", "end": "right"}
 
 
-def stacked_png(parts: Sequence[Drawing | Figure]) -> tuple[bytes, int]:
-    """The parts from top to bottom on white, and the width to show them at."""
-    figures = [part if isinstance(part, Figure) else _figure(part) for part in parts]
-    images = [Image.open(io.BytesIO(figure_png(figure, SCALE))) for figure in figures]
-    width = max(image.width for image in images) + 2 * _MARGIN
-    page = Image.new("RGB", (width, sum(i.height + _MARGIN for i in images) + _MARGIN), "white")
-    top = _MARGIN
-    for image in images:
-        page.paste(image, (_MARGIN, top), image)
-        top += image.height + _MARGIN
+def as_png(drawing: Drawing) -> bytes:
+    canvas = FigureCanvasAgg(as_figure(drawing))
+    canvas.figure.set_dpi(DPI * SCALE)
+    canvas.draw()
+    image = Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
     buffer = io.BytesIO()
-    page.quantize(128).save(buffer, "png", optimize=True)
-    return buffer.getvalue(), round(width / SCALE)
-
-
-def figure_png(figure: Figure, scale: float = 1.0) -> bytes:
-    buffer = io.BytesIO()
-    figure.savefig(
-        buffer, format="png", dpi=DPI * scale, transparent=True, metadata={"Software": None}
-    )
+    ImageOps.expand(image.convert("RGB"), _MARGIN, "white").quantize(128).save(buffer, "png")
     return buffer.getvalue()
 
 
-def _figure(drawing: Drawing) -> Figure:
+def as_figure(drawing: Drawing) -> Figure:
+    """It never goes through pyplot, so no global list keeps it alive."""
     figure = Figure(figsize=(drawing.width / DPI, drawing.height / DPI), dpi=DPI)
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, drawing.width), ylim=(drawing.height, 0))
     axes.set_axis_off()

@@ -1,9 +1,12 @@
 """What a recording leaves behind. All of it is plain data, and none of it holds a tensor."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal, NamedTuple
 
 from fusedlab.observe.places import Place
+
+Kind = Literal["overwritten", "forbidden", "silent"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,11 +18,22 @@ class Alias:
     same_tensor: bool  # it returned its input, as `.float()` does with a float32 tensor
 
 
+class Step(StrEnum):
+    SAVE = "save"
+    WRITE = "write"
+    UNCOUNTED_WRITE = "uncounted write"  # no version counter knows of it
+    REFUSED_WRITE = "refused write"
+    RESET = "reset"
+    BACKWARD = "backward"
+
+    __repr__ = str.__repr__
+
+
 class Event(NamedTuple):
     """One step of the timeline. A lane is a storage, which a tensor shares with its views."""
 
     number: int
-    kind: Literal["save", "write", "uncounted write", "refused write", "reset", "backward"]
+    kind: Step
     op: str
     place: Place | None
     lane: int | None = None
@@ -36,12 +50,50 @@ class Timeline:
     dropped: int = 0
 
 
+class Cause(StrEnum):
+    """What picks a finding's advice. Stored reports hold these values, so they never change."""
+
+    ACTIVATION_THEN_DROPOUT = "activation then dropout"
+    AUGMENTED_ASSIGNMENT = "augmented assignment"
+    BUFFER_BROADCAST = "buffer broadcast"
+    CARRIED_STATE = "carried state"
+    CTX_ATTRIBUTE = "ctx attribute"
+    DATA = ".data"
+    GRADIENT_ACCUMULATION = "gradient accumulation"
+    INPLACE_FLAG = "inplace flag"
+    INPLACE_METHOD = "in-place method"
+    ITEM_ASSIGNMENT = "item assignment"
+    MISSING_MARK_DIRTY = "missing mark_dirty"
+    OPTIMIZER_STEP = "optimizer step"
+    OUTSIDE_PYTORCH = "outside PyTorch"
+    RUNNING_STATISTICS = "running statistics"
+    SAME_CALL = "same call"
+    STALE_GRAPH = "stale graph"
+    UNSEEN_WRITE = "unseen write"
+    WRITE = "write"
+    WRITE_IN_BACKWARD = "write in backward"
+    # Writes that PyTorch refuses
+    BACKWARD_HOOK = "backward hook"
+    FUNCTION_VIEW = "custom Function view"
+    FUNCTION_WRITES_VIEW = "Function writes a view"
+    INFERENCE_TENSOR = "inference tensor"
+    LEAF = "leaf"
+    MULTI_OUTPUT_VIEW = "multi-output view"
+    NO_GRAD_VIEW = "no_grad view"
+    OUT_ARGUMENT = "out argument"
+    OVERLAP = "overlap"
+    RESIZE_OR_DETACH = "resize or detach"
+    VIEW_OF_LEAF = "view of a leaf"
+
+    __repr__ = str.__repr__
+
+
 @dataclass
 class Finding:
     """One fault. A place that could not be known is None."""
 
-    kind: Literal["overwritten", "forbidden", "silent"]
-    cause: str
+    kind: Kind
+    cause: Cause
     tensor: str
     why: str = ""
     fix: str = ""

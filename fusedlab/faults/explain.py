@@ -12,11 +12,11 @@ from types import FrameType
 from typing import Any
 
 from fusedlab.draw.html import page_html, preformatted_html, verdict_html
-from fusedlab.faults.data import Event, Finding, Timeline
+from fusedlab.faults.data import Event, Finding, Step, Timeline
 from fusedlab.faults.display.findings import finding_html, finding_text
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
-from fusedlab.faults.record.recorder import Recorder
+from fusedlab.faults.recorder import Recorder
 from fusedlab.observe.tracebacks import without_our_frames
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class Explanation:
             return f"No in-place fault was found before the run ended with {_summary(self.error)}"
         if self.blind_spots:
             return "Incomplete: no fault was found, but some of the run could not be seen."
-        if not any(event.kind == "backward" for event in self.timeline.events):
+        if not any(event.kind is Step.BACKWARD for event in self.timeline.events):
             return "No in-place fault found, but backward did not run."
         return "No in-place fault found."
 
@@ -160,8 +160,10 @@ def _summary(error: BaseException) -> str:
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
-    fields = dataclasses.asdict(dataclasses.replace(finding, events=()))
-    del fields["events"]
+    def released(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return {name: value for name, value in items if name not in ("events", "span")}
+
+    fields = dataclasses.asdict(dataclasses.replace(finding, events=()), dict_factory=released)
     return {**fields, "summary": headline(finding)}
 
 

@@ -1,17 +1,15 @@
 """Turn a save and the write that spoiled it into a finding, and keep the list of them."""
 
 from itertools import islice
-from typing import Literal
 
 from torch import Tensor
 
 from fusedlab.faults import advice
-from fusedlab.faults.data import Event, Finding
+from fusedlab.faults.causes import cause_of_write
+from fusedlab.faults.data import Cause, Event, Finding, Kind, Step
+from fusedlab.faults.record.accounts import Save, Write
 from fusedlab.faults.record.ledger import Ledger
-from fusedlab.faults.record.storages import Lane, Save, Write
-from fusedlab.faults.refusals import Refusal, blames_earlier_write
-from fusedlab.observe import internals
-from fusedlab.observe.calls import Call
+from fusedlab.faults.refusals import REFUSALS, blames_earlier_write
 from fusedlab.observe.places import Place
 
 MAX_FINDINGS = 100
@@ -45,29 +43,23 @@ class Findings:
         if key in self._found:
             self._found[key].count += 1
         elif error is not None or len(self._found) < MAX_FINDINGS:
+            finding.fix = finding.fix or advice.fix_for(finding)
             finding.events = self._around(anchors)
             self._found[key] = finding
         if error is not None:
             self._raised = (id(error), str(error), self._found[key])
 
-    def spoiled(
-        self,
-        kind: Literal["overwritten", "silent"],
-        save: Save,
-        write: Write,
-        backward: Event | None,
-        repeats_since: int | None,
-    ) -> Finding:
-        """`repeats_since` is when the place of this backward pass last ran one before."""
+    def spoiled(self, kind: Kind, save: Save, write: Write, node: str | None) -> Finding:
+        backward, _, repeats_since = next(iter(self._ledger.passes), (None, None, None))
         saved, written = save.event, write.event
         shared = set(save.aliases) & set(write.aliases)
         saved_again = self._ledger.last_run.get(saved.place, -1) > written.number
         finding = Finding(
             kind,
-            cause="",
+            cause=Cause.WRITE,
             tensor=f"{saved.tensor} ({save.dtype}, {list(save.shape)})",
-            why=advice.why_needed(save.node, save.slot),
-            node=save.node,
+            why=advice.why_needed(node, save.slot),
+            node=node,
             slot=save.slot,
             saved_at=saved.place,
             saved_by=saved.op,
@@ -83,24 +75,23 @@ class Findings:
             write_event=written.number,
         )
         is_step = bool(written.place and written.place.in_optimizer) or (
-            save.lane.is_parameter and write.backwards > save.backwards
+            save.account.is_parameter and write.backwards > save.backwards
         )
         if written is saved:
-            finding.cause = "same call"
+            finding.cause = Cause.SAME_CALL
         elif not is_step:
-            finding.cause = advice.cause_of_write(finding)
+            finding.cause = cause_of_write(finding)
         elif finding.earlier_iteration:
-            finding.cause = "carried state" if saved_again else "stale graph"
+            finding.cause = Cause.CARRIED_STATE if saved_again else Cause.STALE_GRAPH
         else:
-            finding.cause = "optimizer step"
-        finding.fix = advice.fix_for(finding)
+            finding.cause = Cause.OPTIMIZER_STEP
         return finding
 
     def add_missing_mark_dirty(self, function: str, write: Write, used_at: Place | None) -> None:
         event = write.event
         finding = Finding(
             "silent",
-            "missing mark_dirty",
+            Cause.MISSING_MARK_DIRTY,
             event.tensor or "its input",
             why=f"{function} overwrote its input and did not say so. The input keeps its old "
             "history, so gradients that reach it skip the Function's backward.",
@@ -109,27 +100,21 @@ class Findings:
             noticed_at=used_at,
             write_event=event.number,
         )
-        finding.fix = advice.fix_for(finding)
         self.add(finding, event)
 
-    def add_refusal(
-        self, refusal: Refusal, error: BaseException, call: Call, place: Place | None
-    ) -> None:
-        ledger, is_late = self._ledger, blames_earlier_write(str(error))
-        tensor = _refused_tensor(call)
-        lane = ledger.lanes.of(tensor)
-        label = lane.name(tensor, call.name, place)
-        event = ledger.log(
-            "refused write", call.name, place, lane.number, label, internals.version(tensor)
-        )
-        written = _last_counted(lane) if is_late else event
-        chain = lane.chain(tensor)
+    def add_refusal(self, cause: Cause, error: BaseException, tensor: Tensor, event: Event) -> None:
+        account, place = self._ledger.accounts.of(tensor), event.place
+        written: Event | None = event
+        if blames_earlier_write(str(error)):
+            events = (write.event for write in reversed(account.writes))
+            written = next((each for each in events if each.kind is Step.WRITE), None)
+        chain = account.chain(tensor)
         finding = Finding(
             "forbidden",
-            refusal.cause,
-            f"{label} ({str(tensor.dtype).removeprefix('torch.')}, {list(tensor.shape)})",
-            refusal.why,
-            refusal.fix,
+            cause,
+            f"{event.tensor} ({str(tensor.dtype).removeprefix('torch.')}, {list(tensor.shape)})",
+            REFUSALS[cause].why,
+            REFUSALS[cause].fix,
             written_at=written.place if written else None,
             written_by=written.op if written else None,
             written_between=None if written else (chain[-1].place if chain else None, place),
@@ -149,14 +134,3 @@ class Findings:
             )
             near.update((event.number, event) for event in islice(events, start, stop))
         return tuple(near[number] for number in sorted(near))
-
-
-def _refused_tensor(call: Call) -> Tensor:
-    if isinstance(out := call.kwargs.get("out"), Tensor):
-        return out
-    return next(filter(internals.is_guarded_view, call.tensors), call.tensors[0])
-
-
-def _last_counted(lane: Lane) -> Event | None:
-    counted = [write.event for write in lane.writes or () if write.event.kind == "write"]
-    return counted[-1] if counted else None

@@ -2,21 +2,18 @@
 
 import re
 from collections import deque
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusedlab.faults import advice
-from fusedlab.faults.data import Event, Finding
+from fusedlab.faults.data import Cause, Event, Finding, Kind, Step
 from fusedlab.faults.findings import Findings
-from fusedlab.faults.record.fingerprint import checksum, region_of
+from fusedlab.faults.record.accounts import Save, Write
+from fusedlab.faults.record.fingerprint import checksum_of
 from fusedlab.faults.record.ledger import Ledger
-from fusedlab.faults.record.nodes import Record
-from fusedlab.faults.record.storages import Save, Write
+from fusedlab.faults.record.nodes import NodeRecord
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call
+from fusedlab.observe.calls import Call, Op
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.places import Place
 
@@ -41,90 +38,68 @@ _SERVES: dict[str, dict[str, int | None]] = {
 _READS_NO_VALUES = re.compile(r"new_\w+|\w+_like|zero_|fill_|copy_")
 
 
-@dataclass
-class _Pass:
-    event: Event
-    keeps_graph: bool
-    repeats_since: int | None
+class Mismatch(NamedTuple):
+    """What a version error says."""
+
+    shape: tuple[int, ...]
+    version: int
+    expected: int
+
+
+def mismatch_in(error: BaseException) -> Mismatch | None:
+    if match := _VERSION_ERROR.search(str(error)):
+        return Mismatch(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
+    return None
 
 
 class Judge:
-    """Follows the backward passes, and adds the overwritten and the silent findings."""
+    """Reads the ledger as backward runs, and adds the overwritten and the silent findings."""
 
     def __init__(self, ledger: Ledger, findings: Findings, interceptor: Interceptor) -> None:
         self._ledger, self._findings, self._interceptor = ledger, findings, interceptor
-        self._passes: list[_Pass] = []
-        self._latest: deque[Record] = deque(maxlen=4)  # several, as devices run side by side
-        self._used: list[Save] = []
+        self._latest: deque[NodeRecord] = deque(maxlen=4)  # several, as devices run side by side
         self.changed_on_ctx: list[Save] = []
 
-    @property
-    def in_backward(self) -> bool:
-        return bool(self._passes)
-
-    def begin(self, place: Place | None, keeps_graph: bool) -> None:
-        ledger = self._ledger
-        event = ledger.log("backward", "backward", place)
-        self._passes.append(_Pass(event, keeps_graph, ledger.last_run.get(place)))
-        ledger.last_run[place] = event.number
-        ledger.backwards += 1
-
-    def end(self) -> None:
-        self._passes.pop()
-        self._finish_node()
-        self._latest.clear()
-
-    def node_runs(self, record: Record) -> None:
-        self._finish_node()
+    def node_runs(self, record: NodeRecord) -> None:
+        self.changed_on_ctx.clear()
         self._latest.append(record)
-        for report in record.when_run:
-            report()
-        for save in record.saves:
-            if not self._ledger.has_changed(save):
-                continue
+        for stale in record.stale_inputs:
+            self._findings.add_missing_mark_dirty(*stale)
+        for save in filter(self._ledger.has_changed, record.saves):
             if save.kept_by == "ctx":
                 self.changed_on_ctx.append(save)
-            elif save.version(default=save.event.version) == save.event.version:
-                self._add_if_it_matters(save)
-        if self._passes and not self._passes[-1].keeps_graph:
-            self._used, record.when_run = record.saves, []
+            elif not save.has_moved():  # or PyTorch is about to raise
+                self._add_if_it_matters(save, save.changed_by)
+
+    def backward_ended(self) -> None:
+        self.changed_on_ctx.clear()
+        self._latest.clear()
 
     def call_reads(self, call: Call) -> None:
         """A changed attribute of ctx counts once backward reads its values."""
         skipped = 1 if _READS_NO_VALUES.fullmatch(call.name) else 0
-        lanes = [self._ledger.lanes.of(tensor) for tensor in call.tensors]
-        for save in [save for save in self.changed_on_ctx if save.lane in lanes]:
-            if save.lane in lanes[skipped:] and call.kwargs.get("out") is None:
-                self._add_silent(save)
-            if call.name.endswith("_") or save.lane in lanes[skipped:]:
+        accounts = [self._ledger.accounts.of(tensor) for tensor in call.tensors]
+        for save in [save for save in self.changed_on_ctx if save.account in accounts]:
+            if save.account in accounts[skipped:] and call.kwargs.get("out") is None:
+                self._add_silent(save, save.changed_by)
+            if call.name.endswith("_") or save.account in accounts[skipped:]:
                 self.changed_on_ctx.remove(save)
 
-    def unpacked(self, save: Save, tensor: Tensor) -> None:
-        """Hooks may round or recompute, so a difference counts only if a write explains it."""
-        lane = self._ledger.lanes.of(tensor)
-        spoiled = save if lane is save.lane else lane.recomputed
-        if save.saved_sum is None or spoiled is None or not self._ledger.has_changed(spoiled):
-            return
-        if checksum(lane.storage(), region_of(tensor)) != save.saved_sum:
-            if spoiled is not save and save.changed_by is None:
-                save.changed_by = spoiled.changed_by
-            self._add_if_it_matters(save)
+    def unpacked(self, save: Save, original: Save, tensor: Tensor) -> None:
+        """`original` is the save itself, or the one that a checkpoint's second forward made."""
+        is_suspect = save.saved_sum is not None and self._ledger.has_changed(original)
+        if is_suspect and checksum_of(tensor) != save.saved_sum:
+            self._add_if_it_matters(save, save.changed_by or original.changed_by)
 
-    def explain(self, error: BaseException) -> None:
+    def explain(self, error: BaseException, mismatch: Mismatch) -> None:
         """Find the save that a version error speaks of."""
-        match = _VERSION_ERROR.search(str(error))
-        if match is None or self._findings.of_error(error):
-            return
-        shape = tuple(map(int, re.findall(r"\d+", match[1])))
-        version, expected = int(match[2]), int(match[3])
-        found = self._save_that_failed(shape, version, expected)
-        if found is None:
-            self._add_unknown(error, shape, version, expected)
-            return
-        write = self._write_that_bumped(found, expected)
-        finding = self._spoiled("overwritten", found, write)
-        finding.saved_version, finding.version = expected, version
-        self._findings.add(finding, *self._anchors(found, write), error=error)
+        if save := self._save_that_failed(*mismatch):
+            write = self._write_that_bumped(save, mismatch.expected)
+            finding, anchors = self._spoiled("overwritten", save, write)
+        else:
+            finding, anchors = self._unknown(mismatch), [p.event for p in self._ledger.passes]
+        finding.saved_version, finding.version = mismatch.expected, mismatch.version
+        self._findings.add(finding, *anchors, error=error)
 
     def _save_that_failed(self, shape: tuple[int, ...], version: int, expected: int) -> Save | None:
         def fits(save: Save) -> bool:
@@ -151,66 +126,55 @@ class Judge:
     def _write_that_bumped(self, save: Save, expected: int) -> Write:
         if save.event.version == expected and save.bumped_by:
             return save.bumped_by
-        if save.event.version != expected:  # it had moved already when we first saw the node
-            for write in save.lane.writes or ():
-                if write.event.kind == "write" and write.version_before == expected:
-                    is_same_call = save.event.place and write.event.place is save.event.place
-                    return Write(save.event) if is_same_call else write
-            if save.event.place:
-                return Write(save.event)
-        return self._ledger.unseen(save, self._place())
+        # It had moved already when we first saw the node.
+        for write in save.account.writes:
+            if write.event.kind is Step.WRITE and write.version_before == expected:
+                is_same_call = save.event.place and write.event.place is save.event.place
+                return Write(save.event) if is_same_call else write
+        if save.event.place:
+            return Write(save.event)
+        return Write(save.event._replace(op=Op.UNSEEN), between=(None, self._place()))
 
-    def _add_unknown(
-        self, error: BaseException, shape: tuple[int, ...], version: int, expected: int
-    ) -> None:
-        finding = Finding(
+    def _unknown(self, mismatch: Mismatch) -> Finding:
+        return Finding(
             "overwritten",
-            "unseen write",
-            f"a tensor of shape {list(shape)}",
+            Cause.UNSEEN_WRITE,
+            f"a tensor of shape {list(mismatch.shape)}",
             why="The node that failed does not show what it saved.",
-            saved_version=expected,
-            version=version,
             written_between=(None, self._place()),
             noticed_at=self._place(),
         )
-        finding.fix = advice.fix_for(finding)
-        self._findings.add(finding, *(each.event for each in self._passes), error=error)
 
-    def _add_if_it_matters(self, save: Save) -> None:
-        node = internals.running_node()
-        if node is None:
+    def _add_if_it_matters(self, save: Save, write: Write | None) -> None:
+        if (node := internals.running_node()) is None:
             return
-        save.node = save.node or graph.node_name(node)
-        served = _SERVES.get(save.node, {})
-        if save.slot not in served or graph.node_name(node) != save.node:
-            self._add_silent(save)
+        name = graph.node_name(node)
+        served = _SERVES.get(name, {}) if save.node == name else {}
+        if save.slot not in served:
+            self._add_silent(save, write, name)
         elif (position := served[save.slot]) is not None:
 
             def node_has_run(gradients: tuple[Any, ...], _: Any) -> None:
                 hook.remove()
                 if gradients[position] is not None:
-                    self._interceptor.tell(partial(self._add_silent, save))
+                    self._interceptor.tell(self._add_silent, save, write)
 
             hook = node.register_hook(node_has_run)
 
-    def _add_silent(self, save: Save) -> None:
-        write = save.changed_by or self._ledger.unseen(save, self._place())
-        self._findings.add(self._spoiled("silent", save, write), *self._anchors(save, write))
+    def _add_silent(self, save: Save, write: Write | None, node: str | None = None) -> None:
+        assert write, "the ledger audits a save before it is judged"
+        finding, anchors = self._spoiled("silent", save, write, node)
+        self._findings.add(finding, *anchors)
 
-    def _spoiled(self, kind: Any, save: Save, write: Write) -> Finding:
-        outer = self._passes[0] if self._passes else None
-        event, repeats_since = (outer.event, outer.repeats_since) if outer else (None, None)
-        return self._findings.spoiled(kind, save, write, event, repeats_since)
-
-    def _anchors(self, save: Save, write: Write) -> tuple[Event, ...]:
-        return (save.event, write.event, *(each.event for each in self._passes[:1]))
+    def _spoiled(
+        self,
+        kind: Kind,
+        save: Save,
+        write: Write,
+        node: str | None = None,
+    ) -> tuple[Finding, list[Event]]:
+        anchors = [save.event, write.event, *(each.event for each in self._ledger.passes[:1])]
+        return self._findings.spoiled(kind, save, write, save.node or node), anchors
 
     def _place(self) -> Place | None:
-        return self._passes[0].event.place if self._passes else None
-
-    def _finish_node(self) -> None:
-        for save in self._used:
-            save.lane.release(save)
-            save.saved_sum = None  # the node has let go of the tensor
-        self._used = []
-        self.changed_on_ctx.clear()
+        return self._ledger.passes[0].event.place if self._ledger.passes else None

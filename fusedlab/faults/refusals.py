@@ -3,9 +3,10 @@
 import re
 from typing import NamedTuple
 
+from fusedlab.faults.data import Cause
+
 
 class Refusal(NamedTuple):
-    cause: str
     pattern: str
     why: str
     fix: str
@@ -17,87 +18,76 @@ _LEAF_FIX = (
     "computation, write into a `.clone()`."
 )
 # The first match counts. The later alternatives are the wording of our own in-place ops.
-_REFUSALS = (
-    Refusal(
-        "backward hook",
+REFUSALS = {
+    Cause.BACKWARD_HOOK: Refusal(
         r"Output \d+ of BackwardHookFunction\w* is a view",
         "A full backward hook wraps the module's inputs and outputs in views of its own. A write "
         "would replace their history, and the hook would never run.",
         "Set `inplace=False` on this layer, or hook the tensor with `output.register_hook(...)` "
         "in place of `register_full_backward_hook`.",
     ),
-    Refusal(
-        "custom Function view",
+    Cause.FUNCTION_VIEW: Refusal(
         r"view was created inside a custom Function|view that a custom Function",
         "A custom Function returned its input, or a view of it. A write would replace the view's "
         "history, and the Function's backward would never run.",
         "Return a `.clone()` from the Function's forward, or write out of place.",
     ),
-    Refusal(
-        "multi-output view",
+    Cause.MULTI_OUTPUT_VIEW: Refusal(
         r"function that returns multiple views|one of several views",
         "split, chunk, unbind and a for loop over a tensor make all their views with one node. "
         "Autograd cannot rebuild that node's history after a write to any of them, or their base.",
         f"{_OUT_OF_PLACE} Views made one at a time, with a slice or `narrow`, may be written.",
     ),
-    Refusal(
-        "no_grad view",
+    Cause.NO_GRAD_VIEW: Refusal(
         r"view was created in no_grad mode|view that was made under no_grad",
         "The view was made under no_grad and its memory is written with gradients on, so autograd "
         "cannot tell whether the write belongs in the graph.",
         "Make the view and the write on the same side of `torch.no_grad()`.",
     ),
-    Refusal(
-        "inference tensor",
+    Cause.INFERENCE_TENSOR: Refusal(
         r"Inplace update to inference tensor|view (that )?was (created|made) in inference mode",
         "What is made in inference mode has no version counter or view history, so autograd could "
         "not notice a write to it.",
         "`.clone()` it outside `torch.inference_mode()`, or make it under `torch.no_grad()`.",
     ),
-    Refusal(
-        "view of a leaf",
+    Cause.VIEW_OF_LEAF: Refusal(
         r"a view of a leaf Variable that requires grad",
         "It is a view of a leaf that requires grad. A write would give the leaf a history, and its "
         "`.grad` would no longer belong to the values in it.",
         _LEAF_FIX,
     ),
-    Refusal(
-        "leaf",
+    Cause.LEAF: Refusal(
         r"a leaf Variable that requires grad|leaf variable has been moved",
         "It is a leaf that requires grad. A write would give it a history, and its `.grad` would "
         "no longer belong to the values in it.",
         _LEAF_FIX,
     ),
-    Refusal(
-        "overlap",
+    Cause.OVERLAP: Refusal(
         r"refers? to a single memory location|elements overlap in memory",
         "Several of the elements involved are one place in memory, as after `expand` or in "
         "`x[1:] += x[:-1]`, so the result would depend on the order of writing.",
         "`.clone()` the expanded tensor, or the overlapping operand, first.",
     ),
-    Refusal(
-        "out argument",
+    Cause.OUT_ARGUMENT: Refusal(
         r"out=\.\.\. arguments don't support automatic differentiation",
         "Autograd does not follow `out=`, and one of the arguments requires grad.",
         "Drop `out=` and use the result, or call it under `torch.no_grad()`.",
     ),
-    Refusal(
-        "Function writes a view",
+    Cause.FUNCTION_WRITES_VIEW: Refusal(
         r"Function modifies inplace an input that is a view",
         "A custom Function that writes into a view may return only that one tensor.",
         "Pass the Function a `.clone()`, or return one tensor from it.",
     ),
-    Refusal(
-        "resize or detach",
+    Cause.RESIZE_OR_DETACH: Refusal(
         r"cannot resize variables that require grad|Can't detach views in-place",
         "Autograd cannot change the size or the history of this tensor in place.",
         "Use `reshape` or `detach`, which return a new tensor.",
     ),
-)
+}
 
 
-def refusal_in(message: str) -> Refusal | None:
-    return next((each for each in _REFUSALS if re.search(each.pattern, message)), None)
+def refusal_in(message: str) -> Cause | None:
+    return next((c for c, each in REFUSALS.items() if re.search(each.pattern, message)), None)
 
 
 def blames_earlier_write(message: str) -> bool:

@@ -38,7 +38,7 @@ class Folded:
     html: str
 
 
-Block = Verdict | Table | Code | Folded | Drawing | Comparison | str
+Block = Verdict | Table | Code | Folded | Drawing | str
 
 
 def verdict(text: str, good: bool | None = None) -> Verdict:
@@ -67,6 +67,8 @@ def as_blocks(result: object) -> list[Block]:
     """What a lesson's function returned: nothing, a block, or any nesting of blocks."""
     if isinstance(result, (tuple, list)):
         return [block for item in result for block in as_blocks(item)]
+    if isinstance(result, Comparison):
+        return [result.drawing()]
     if result is None:
         return []
     return [result if isinstance(result, Block) else Code(repr(result))]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusedlab.draw.charts import curves
 from fusedlab.draw.html import preformatted_html
+from fusedlab.faults.data import Step
 from fusedlab.faults.display.findings import finding_html
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
@@ -87,7 +88,7 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         )
     if is_wrong:
         return Outcome("wrong", [Verdict(" ".join(["No error.", *_texts(checks)]), False), *rest])
-    if not checks and not any(event.kind == "backward" for event in report.timeline.events):
+    if not checks and not any(event.kind is Step.BACKWARD for event in report.timeline.events):
         checks = [Verdict("It ran, but never called backward.", None)]
     fine = Verdict("Works: nothing that backward needs was changed.", True)
     return Outcome("right", [*(checks or [fine]), *rest])

@@ -2,19 +2,16 @@
 
 import textwrap
 from collections.abc import Sequence
+from functools import reduce
 from html import escape
 from typing import Any
-
-from matplotlib.figure import Figure
 
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
 from fusedlab.draw.html import preformatted_html, prose_html, verdict_html
 from fusedlab.draw.palette import MARKS
-from fusedlab.draw.raster import stacked_png
+from fusedlab.draw.raster import as_png
 from fusedlab.draw.tables import html_table, text_table
 from fusedlab.lab.blocks import Block, Code, Folded, Table, Verdict
-from fusedlab.memory.measure import Comparison
-from fusedlab.memory.plots import figure_html
 
 _WIDTH = 700
 _CHARACTERS = 104
@@ -33,8 +30,9 @@ def verdict_text(blocks: Sequence[Block]) -> str:
 
 def still(blocks: Sequence[Block]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A mime bundle with its metadata: a picture for the reader, and the verdicts for nbval."""
-    png, width = stacked_png([_picture(b) for b in blocks if not isinstance(b, Folded)])
-    return {"image/png": png, "text/plain": verdict_text(blocks)}, {"image/png": {"width": width}}
+    page = reduce(Drawing.above, [_picture(b) for b in blocks if not isinstance(b, Folded)])
+    data = {"image/png": as_png(page), "text/plain": verdict_text(blocks)}
+    return data, {"image/png": {"width": round(page.width)}}
 
 
 def _html(block: Block) -> str:
@@ -50,12 +48,10 @@ def _html(block: Block) -> str:
             return f"<details>{title}{block.html}</details>"
         case Drawing():
             return block.svg()
-        case Comparison():
-            return figure_html(block.plot(), "Memory over time")
     return f'<p style="margin:4px 0">{prose_html(block)}</p>'
 
 
-def _picture(block: Verdict | Table | Code | Drawing | Comparison | str) -> Drawing | Figure:
+def _picture(block: Verdict | Table | Code | Drawing | str) -> Drawing:
     match block:
         case Verdict():
             colour, mark = MARKS[block.good]
@@ -69,8 +65,6 @@ def _picture(block: Verdict | Table | Code | Drawing | Comparison | str) -> Draw
             return _lines(block.text.splitlines(), mono=True)
         case Drawing():
             return block
-        case Comparison():
-            return block.plot()
     return _lines(_wrap(block))
 
 

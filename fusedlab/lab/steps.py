@@ -70,7 +70,7 @@ class _Walk:
         for node in graph.unvisited(graph.nodes_of(list(tensors.values())), self):
             self._saves += [
                 _Save(graph.node_name(node), saved, first_values(saved), internals.version(saved))
-                for _, saved in internals.saved_by(node)
+                for _, saved in graph.saved_by(node)
                 if isinstance(saved, Tensor) and saved.dim() > 0  # not the 2 of `x * 2`
             ]
         rows = []

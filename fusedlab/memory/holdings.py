@@ -57,11 +57,11 @@ class Holdings(Observer):
             return
         written = map(internals.base_of, call.tensors[:1])
         for node in graph.unvisited(graph.nodes_of([*tensors_in(result), *written]), self._mark):
-            for _, saved in internals.saved_by(node):
+            for slot, saved in graph.saved_by(node):
                 if isinstance(saved, _Saved) and saved.hold:
                     saved.hold.node = graph.node_name(node)
-            for tensor in tensors_in(getattr(node, "__dict__", None)):  # kept on a Function's ctx
-                self._hold(tensor, node, graph.node_name(node))
+                elif slot.startswith(graph.CTX):
+                    self._hold(saved, node, graph.node_name(node))
         for hold in self._holds[call.notes[0] :]:
             hold.node = hold.node or f"{call.name} (on a view)"
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.tables import html_table, text_table
 from fusedlab.memory import display as view
 from fusedlab.memory.data import Usage
@@ -32,7 +33,8 @@ class MemoryReport(Usage):
 
     def _repr_html_(self) -> str:
         tables = "".join(html_table(*table) for table in view.holder_tables(self))
-        return f"<p><b>{view.summary(self)}</b></p>{_picture({'this run': self})}{tables}"
+        picture = view.draw_memory({"this run": self}).svg()
+        return f"<p><b>{view.summary(self)}</b></p>{picture}{tables}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,15 +46,18 @@ class Comparison:
     def plot(self) -> "Figure":
         if not find_spec("matplotlib"):
             raise ImportError("plotting needs matplotlib: pip install matplotlib")
-        from fusedlab.memory.plots import memory_figure
+        from fusedlab.draw.raster import as_figure
 
-        return memory_figure(self.reports)
+        return as_figure(self.drawing())
+
+    def drawing(self) -> Drawing:
+        return view.draw_memory(self.reports)
 
     def __repr__(self) -> str:
         return text_table(*view.comparison_table(self.reports))
 
     def _repr_html_(self) -> str:
-        return html_table(*view.comparison_table(self.reports)) + _picture(self.reports)
+        return html_table(*view.comparison_table(self.reports)) + self.drawing().svg()
 
 
 def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
@@ -96,11 +101,3 @@ def _bound(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[
     if not callable(fn):
         raise TypeError(f"need a function to run, but got {type(fn).__name__}")
     return partial(fn, *args, **kwargs)
-
-
-def _picture(reports: Mapping[str, Usage]) -> str:
-    if not find_spec("matplotlib"):
-        return ""
-    from fusedlab.memory.plots import figure_html, memory_figure
-
-    return figure_html(memory_figure(reports), "Memory over time")

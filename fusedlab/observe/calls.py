@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -17,7 +18,21 @@ _METADATA = frozenset(
 )
 _TENSOR_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
 
-Kind = Literal["op", "opaque", "function", "backward"]
+
+class Op(StrEnum):
+    """The operations that need care. Any other goes by its name in PyTorch."""
+
+    BACKWARD = "backward"
+    BROADCAST = "broadcast_buffers"
+    DATA = ".data"
+    SET_DATA = ".data ="
+    SET_ITEM = "__setitem__"
+    RESET = "version reset"
+    OUTSIDE = "a write from outside PyTorch"
+    UNSEEN = "unseen write"
+
+
+CallKind = Literal["op", "opaque", "function", "backward"]
 
 
 @dataclass(slots=True)
@@ -29,7 +44,7 @@ class Call:
     """
 
     name: str
-    kind: Kind
+    kind: CallKind
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]

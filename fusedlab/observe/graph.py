@@ -1,12 +1,17 @@
 """Walks over the autograd graph."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import increment_version
 
 from fusedlab.observe import internals
+from fusedlab.observe.calls import tensors_in
 from fusedlab.observe.internals import Node
+
+CTX = "ctx."
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
@@ -32,6 +37,16 @@ def unvisited(roots: list[Node], mark: object) -> Iterator[Node]:
             yield node
 
 
+def saved_by(node: Node) -> list[tuple[str, Any]]:
+    """What a node keeps for backward, by slot: a tensor, or what a saved-tensor hook made of one.
+
+    A slot that starts with CTX is an attribute of a Function's ctx, which PyTorch never checks.
+    """
+    attributes = vars(node) if isinstance(node, BackwardCFunction) else {}
+    on_ctx = [(CTX + name, t) for name, value in attributes.items() for t in tensors_in(value)]
+    return [*internals.raw_saves(node), *on_ctx]
+
+
 def break_cycles(tensors: list[Tensor], first_node: int) -> None:
     """Let the graph of a failed run be freed. Nodes older than `first_node` are left alone.
 
@@ -39,7 +54,7 @@ def break_cycles(tensors: list[Tensor], first_node: int) -> None:
     its own backward would end that cycle, so after an error PyTorch leaks it.
     """
     nodes = unvisited(nodes_of(tensors), object())
-    for view in [saved for node in nodes for _, saved in internals.saved_by(node)]:
+    for view in [saved for node in nodes for _, saved in saved_by(node)]:
         if isinstance(view, Tensor) and (base := internals.base_of(view)) is not view:
             if base.grad_fn and internals.node_number(base.grad_fn) >= first_node:
                 increment_version(base.detach_())

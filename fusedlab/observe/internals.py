@@ -21,7 +21,7 @@ def shows_saved_tensors() -> bool:
     return bool(_slots(_C._functions.ReluBackward0))
 
 
-def saved_by(node: Node) -> Iterator[tuple[str, Any]]:
+def raw_saves(node: Node) -> Iterator[tuple[str, Any]]:
     """What a node saved, by name and with no version check. A hook may have packed it."""
     node_type: type = type(node)
     for attribute, slot in _slots(node_type):

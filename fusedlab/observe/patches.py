@@ -11,41 +11,23 @@ from typing import Any
 import torch
 
 from fusedlab.observe import internals, wrappers
+from fusedlab.observe.calls import Op
 from fusedlab.observe.interceptor import Interceptor
 
-_SCRIPTED = partial(wrappers.as_one_op, "TorchScript")
+_FUNCTION, _C = "torch.autograd.function", "torch:_C._autograd"
+_as_op = partial(partial, wrappers.as_one_op)
 # Each row: the owner, its attribute, the wrapper, and what goes unseen if the attribute is missing.
 PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
     ("torch.autograd", "_engine_run_backward", wrappers.run_backward, "backward passes"),
-    (
-        "torch.autograd.function:_SingleLevelFunction",
-        "apply",
-        wrappers.apply_function,
-        "custom Functions",
-    ),
-    ("torch.autograd.function:FunctionCtx", "mark_dirty", wrappers.mark_dirty, "custom Functions"),
-    (
-        "torch:_C._autograd",
-        "_push_saved_tensors_default_hooks",
-        wrappers.push_hooks,
-        "saved-tensor hooks and checkpoints",
-    ),
+    (f"{_FUNCTION}:_SingleLevelFunction", "apply", wrappers.apply_function, "custom Functions"),
+    (f"{_FUNCTION}:FunctionCtx", "mark_dirty", wrappers.mark_dirty, "custom Functions"),
+    (_C, "_push_saved_tensors_default_hooks", wrappers.push_hooks, "saved-tensor hooks"),
     # Where this one is missing, a custom Function keeps a checkpoint's inputs.
     ("torch.utils.checkpoint", "_make_saved_tensor", wrappers.keep_checkpoint_input, None),
-    (
-        "torch.distributed",
-        "_broadcast_coalesced",
-        partial(wrappers.as_one_op, "broadcast_buffers"),
-        None,
-    ),
-    (
-        "torch:_C._autograd",
-        "_unsafe_set_version_counter",
-        partial(wrappers.as_one_op, "version reset"),
-        None,
-    ),
-    ("torch:ScriptFunction", "__call__", _SCRIPTED, "TorchScript"),
-    ("torch:ScriptMethod", "__call__", _SCRIPTED, "TorchScript"),
+    ("torch.distributed", "_broadcast_coalesced", _as_op(Op.BROADCAST), None),
+    (_C, "_unsafe_set_version_counter", _as_op(Op.RESET), None),
+    ("torch:ScriptFunction", "__call__", _as_op("TorchScript"), "TorchScript"),
+    ("torch:ScriptMethod", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("torch.nn:TransformerEncoder", "forward", wrappers.keep_fast_path, None),
     ("torch.nn:TransformerEncoderLayer", "forward", wrappers.keep_fast_path, None),
     ("torch.nn:MultiheadAttention", "forward", wrappers.keep_fast_path, None),
@@ -55,7 +37,7 @@ PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
 if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
     PATCHES += [
         ("torch.autograd:Function", "apply", wrappers.apply_function, "custom Functions"),
-        ("torch.autograd.function:BackwardCFunction", "__init__", wrappers.make_ctx, None),
+        (f"{_FUNCTION}:BackwardCFunction", "__init__", wrappers.make_ctx, None),
     ]
 
 _lock = threading.Lock()

@@ -31,6 +31,7 @@ class SourceLine:
     function: str
     source: str
     columns: tuple[int, int] | None
+    span: tuple[int, int, int, int] | None  # line, byte, end line, end byte, as `ast` counts
 
     @property
     def is_in_cell(self) -> bool:
@@ -155,9 +156,10 @@ def _line(code: CodeType, instruction: int) -> SourceLine:
     number = first or code.co_firstlineno
     text = linecache.getline(code.co_filename, number).rstrip()
     source = text.lstrip()
+    span = None if last is None or start is None or end is None else (number, start, last, end)
     columns = None
-    if source and first == last and start is not None and end is not None:
+    if source and span and number == last:
         indent, encoded = len(text) - len(source), text.encode()  # Python counts columns in bytes
-        start, end = (len(encoded[:at].decode(errors="ignore")) - indent for at in (start, end))
+        start, end = (len(encoded[:at].decode(errors="ignore")) - indent for at in span[1::2])
         columns = (start, end)
-    return SourceLine(code.co_filename, number, code.co_name, source, columns)
+    return SourceLine(code.co_filename, number, code.co_name, source, columns, span)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, Kind, tensors_in
+from fusedlab.observe.calls import Call, CallKind, Op, tensors_in
 from fusedlab.observe.interceptor import Interceptor, waiting, watching
 from fusedlab.observe.internals import never_compiled
 
@@ -29,22 +29,17 @@ class Packed:
 
 @never_compiled(nor_callees=False)
 def _observed(
-    interceptors: list[Interceptor],
-    name: str,
-    kind: Kind,
-    func: Original,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    watchers: list[Interceptor], name: str, kind: CallKind, func: Original, args: Any, kwargs: Any
 ) -> Any:
-    if not interceptors:
+    if not watchers:
         return func(*args, **kwargs)
 
     @never_compiled(nor_callees=False)
     def inner(*args: Any, **kwargs: Any) -> Any:
-        return _observed(interceptors[1:], name, kind, func, args, kwargs)
+        return _observed(watchers[1:], name, kind, func, args, kwargs)
 
     tensors = tensors_in((*args, *kwargs.values()))
-    return interceptors[0].run(Call(name, kind, inner, args, kwargs, tensors))
+    return watchers[0].run(Call(name, kind, inner, args, kwargs, tensors))
 
 
 def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -52,7 +47,7 @@ def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
     returning, waiting.interceptors = waiting.interceptors, ()
     old = internals.swap_mode_stack(lambda modes: [*modes, *returning])
     try:
-        return _observed(watching(), "backward", "backward", original, args, kwargs)
+        return _observed(watching(), Op.BACKWARD, "backward", original, args, kwargs)
     finally:
         internals.swap_mode_stack(lambda _: old)
         waiting.interceptors = returning

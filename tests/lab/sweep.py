@@ -27,7 +27,7 @@ def settings_to_try(panel):
     first = panel._settings()
     ranges = {name: choices(control.widget) for name, control in panel._controls.items()}
     every = [dict(zip(ranges, each, strict=True)) for each in itertools.product(*ranges.values())]
-    is_measuring = panel._is_long or "<img" in panel._output.value
+    is_measuring = panel._is_long or "of the run" in panel._output.value
     if len(every) <= ALL_COMBINATIONS_UP_TO and not is_measuring:
         return every
     single = [first | {n: v} for n, values in ranges.items() for v in values if v != first[n]]

@@ -163,9 +163,7 @@ def test_comparison_shows_names_as_text():
     assert "4.00" in str(comparison)
     assert "estimated" in str(comparison)
     assert "&lt;b&gt;" in comparison._repr_html_()
-    assert [label.get_text() for label in comparison.plot().axes[1].get_yticklabels()] == [
-        "<b>$x_$",
-        "other (est.)",
-    ]
+    texts = {text.get_text() for text in comparison.plot().axes[0].texts}
+    assert {"<b>$x_$: peak", "other: peak (est.)", "4.00 MiB"} <= texts
     with pytest.raises(TypeError, match="dict from names"):
         fusedlab.compare([report])

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from torch import nn
 
-from fusedlab.faults.data import Event, Finding, Timeline
+from fusedlab.faults.data import Event, Finding, Step, Timeline
 
 MAX_ROWS = 16
 _MAX_LANES = 3
@@ -33,7 +33,7 @@ def choose(timeline: Timeline, finding: Finding | None) -> tuple[list[Row], dict
 
     telling = _without_initialisation(events, anchors)
     lanes, left_out = _lanes(telling, anchors)
-    drawn = {e.number for e in telling if e.lane in lanes or e.kind == "backward"}
+    drawn = {e.number for e in telling if e.lane in lanes or e.kind is Step.BACKWARD}
     rows = [Row([e for e in row.events if e.number in drawn], row.follows_gap) for row in rows]
     notes = [f"{len(events)} of {total} events"] * (len(events) < total)
     notes += [f"{left_out} more tensor{'s' * (left_out > 1)} not drawn"] * bool(left_out)
@@ -44,7 +44,7 @@ def _rows(events: Sequence[Event]) -> list[Row]:
     def line_of(event: Event) -> object:
         place = event.place
         line = place and (place.file, place.line, place.module)
-        return line, event.kind == "backward" and event.number
+        return line, event.kind is Step.BACKWARD and event.number
 
     rows: list[Row] = []
     for _, group in groupby(events, line_of):
@@ -71,7 +71,9 @@ def _lanes(events: Sequence[Event], anchors: Sequence[int | None]) -> tuple[dict
     for event in events:
         if event.lane is not None:
             labels[event.lane] = label = event.tensor or ""
-            weight = _WRITE if event.kind != "save" else _NAMED if label.isidentifier() else 1
+            weight = (
+                _WRITE if event.kind is not Step.SAVE else _NAMED if label.isidentifier() else 1
+            )
             weight = 1 if label == "parameter" else weight  # an optimizer writes them all
             weights[event.lane] += _FAULT if event.number in anchors else weight
     written = sum(weight >= _WRITE for weight in weights.values())

@@ -2,17 +2,20 @@
 
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREY, INK, ORANGE, RED
-from fusedlab.faults.data import Event, Finding, Timeline
+from fusedlab.faults.data import Event, Finding, Step, Timeline
 from fusedlab.faults.display.excerpt import Row, choose
 from fusedlab.faults.display.wording import as_typed, headline
+from fusedlab.observe.calls import Op
 
 _MAX_MARKS = 3  # in one cell
 _CODE_CHARACTERS = 46
 _CODE_SIZE = 11.5
 _LANE_WIDTH = 158
-_STEP = 24
+_MARK_HEIGHT = 24
 _TOP = 30
-_SHORT_NAMES = {"__setitem__": "assignment", "a write from outside PyTorch": "NumPy"}
+_SHORT_NAMES: dict[str, str] = {Op.SET_ITEM: "assignment", Op.OUTSIDE: "NumPy"}
+_BADGES = {Step.REFUSED_WRITE: "✗", Step.UNCOUNTED_WRITE: "≠"}
+_VERBS = {Step.WRITE: "writes", Step.UNCOUNTED_WRITE: "uncounted", Step.REFUSED_WRITE: "refused"}
 
 
 def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing:
@@ -36,17 +39,17 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
             y += 16
         cells = {lane: _marks(row.events, lane, anchors) for lane in lanes}
         place = row.events[0].place
-        height = _STEP * max([1, *map(len, cells.values())]) + 4
+        height = _MARK_HEIGHT * max([1, *map(len, cells.values())]) + 4
         height = max(height, 38 if place and place.module else 0)
         is_marked = any(event.number in anchors for event in row.events)
         shade = (RED, 0.1) if is_marked else (GREY, 0.09 if at % 2 == 0 else 0.0)
         drawing.add(Box(0, y, width, height, shade[0], opacity=shade[1]))
         _draw_source(drawing, row.events[0], y + 14, is_marked)
         for lane, marks in cells.items():
-            spots |= {e: (xs[lane], y + 14 + _STEP * step) for step, e in enumerate(marks)}
+            spots |= {e: (xs[lane], y + 14 + _MARK_HEIGHT * step) for step, e in enumerate(marks)}
         if finding and _is_where_noticed(row, finding):
             drawing.add(Text(left + 32, y + 14, _outcome(finding), 11.5, RED, bold=True))
-        elif row.events[0].kind == "backward":
+        elif row.events[0].kind is Step.BACKWARD:
             drawing.add(Text(left + 32, y + 14, "backward starts", 11.5, GREY))
         y += height
 
@@ -74,7 +77,7 @@ def _is_where_noticed(row: Row, finding: Finding) -> bool:
     passes = [
         event.number
         for event in finding.events
-        if event.kind == "backward" and event.place is finding.noticed_at
+        if event.kind is Step.BACKWARD and event.place is finding.noticed_at
     ]
     return bool(passes) and row.events[0].number == passes[-1]
 
@@ -90,17 +93,10 @@ def _source(event: Event) -> str:
 
 
 def _draw_source(drawing: Drawing, event: Event, y: float, is_marked: bool) -> None:
-    place = event.place
+    place, source = event.place, _clip(_source(event), _CODE_CHARACTERS + 3)
     drawing.add(
         Text(28, y, str(place.line) if place else "?", _CODE_SIZE, GREY, "end", mono=True),
-        Text(
-            38,
-            y,
-            _clip(_source(event), _CODE_CHARACTERS + 3),
-            _CODE_SIZE,
-            bold=is_marked,
-            mono=True,
-        ),
+        Text(38, y, source, _CODE_SIZE, bold=is_marked, mono=True),
     )
     if place and place.module:
         drawing.add(Text(38, y + 14, _clip(place.module[::-1], 52)[::-1], 10.5, GREY))
@@ -113,28 +109,21 @@ def _draw_lane(drawing: Drawing, x: float, marks: list[float], bottom: float) ->
 
 
 def _draw_mark(drawing: Drawing, event: Event, x: float, y: float, is_culprit: bool) -> None:
-    if event.kind == "save":
+    if event.kind is Step.SAVE:
         saver = _clip((event.node or "a hook").partition("Backward")[0], 13)
         drawing.add(_pin(x, y), Text(x + 12, y, f"{saver} saves v{event.version}", 11.5))
         return
     colour = RED if is_culprit else ORANGE
-    badge = {"refused write": "✗", "uncounted write": "≠"}.get(event.kind, f"v{event.version}")
+    badge = _BADGES.get(event.kind, f"v{event.version}")
     op = _SHORT_NAMES.get(event.op) or as_typed(event.op, event.place)
-    verb = {"write": "writes", "uncounted write": "uncounted", "refused write": "refused"}.get(
-        event.kind, ""
-    )
+    verb = _VERBS.get(event.kind, "")
+    label = f"{_clip(op.removesuffix('.apply'), 20 - len(verb))} {verb}"
     half = max(13, 3.6 * len(badge) + 3)
     drawing.add(
         Box(x - half, y - 9, 2 * half, 18, colour, radius=4, opacity=0.22),
         Box(x - half, y - 9, 2 * half, 18, outline=colour, radius=4),
         Text(x, y, badge, 11, INK, "middle", bold=True),
-        Text(
-            x + half + 5,
-            y,
-            f"{_clip(op.removesuffix('.apply'), 20 - len(verb))} {verb}",
-            11.5,
-            bold=is_culprit,
-        ),
+        Text(x + half + 5, y, label, 11.5, bold=is_culprit),
     )
 
 

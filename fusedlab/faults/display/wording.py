@@ -1,22 +1,25 @@
 """A finding in words: one headline, then labelled parts that the text and HTML views lay out."""
 
+import ast
 import os
 import re
 from typing import NamedTuple
 
-from fusedlab.faults.data import Alias, Finding
+from fusedlab.faults.data import Alias, Cause, Finding
+from fusedlab.observe.calls import Op
 from fusedlab.observe.places import Place, where
+from fusedlab.observe.syntax import node_at, operator_of
 
-_AUGMENTED = {"add_": "+=", "sub_": "-=", "mul_": "*=", "div_": "/="}
+_ASSIGNMENTS: dict[str, str] = {Op.SET_ITEM: "an assignment", Op.SET_DATA: "an assignment to .data"}
 _NOUNS = {
-    "leaf": "a leaf that requires grad",
-    "view of a leaf": "a view of a leaf that requires grad",
-    "multi-output view": "a view from split, chunk or unbind",
-    "no_grad view": "a view made under no_grad",
-    "inference tensor": "a tensor from inference mode",
-    "custom Function view": "a view that a custom Function returned",
-    "backward hook": "a view that a backward hook made",
-    "overlap": "memory that overlaps itself",
+    Cause.LEAF: "a leaf that requires grad",
+    Cause.VIEW_OF_LEAF: "a view of a leaf that requires grad",
+    Cause.MULTI_OUTPUT_VIEW: "a view from split, chunk or unbind",
+    Cause.NO_GRAD_VIEW: "a view made under no_grad",
+    Cause.INFERENCE_TENSOR: "a tensor from inference mode",
+    Cause.FUNCTION_VIEW: "a view that a custom Function returned",
+    Cause.BACKWARD_HOOK: "a view that a backward hook made",
+    Cause.OVERLAP: "memory that overlaps itself",
 }
 
 
@@ -41,7 +44,7 @@ def headline(finding: Finding) -> str:
     if finding.kind == "forbidden":
         noun = _NOUNS.get(finding.cause, "a tensor that autograd cannot follow")
         return f"Forbidden write: {writer} writes to {noun}."
-    if finding.cause == "missing mark_dirty":
+    if finding.cause == Cause.MISSING_MARK_DIRTY:
         return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty."
     saved = f"what {finding.node or 'a node'} saved"
     saved += f" on {_line(finding.saved_at, finding.written_at)}" if finding.saved_at else ""
@@ -102,13 +105,13 @@ def _op(finding: Finding) -> str:
     if finding.written_at and finding.written_at.in_optimizer:
         return "an optimizer step"
     op = as_typed(finding.written_by or "a write", finding.written_at)
-    return {"__setitem__": "an assignment", ".data =": "an assignment to .data"}.get(op, op)
+    return _ASSIGNMENTS.get(op, op)
 
 
 def as_typed(op: str, place: Place | None) -> str:
     """PyTorch calls it add_, where the line says +=."""
-    symbol, source = _AUGMENTED.get(op), place.source if place else ""
-    return symbol if symbol and symbol in source and op not in source else op
+    node = node_at(place)
+    return operator_of(node) if isinstance(node, ast.AugAssign) and op.endswith("_") else op
 
 
 def _line(place: Place, other: Place | None) -> str:

@@ -39,6 +39,10 @@ def region_of(tensor: Tensor) -> Region | None:
     return Region(start, length, tuple(reversed(outer)))
 
 
+def checksum_of(tensor: Tensor) -> int | None:
+    return checksum(internals.storage_of(tensor), region_of(tensor))
+
+
 def checksum(storage: UntypedStorage | None, region: Region | None) -> int | None:
     """None where the memory cannot be read now."""
     if storage is None or region is None:

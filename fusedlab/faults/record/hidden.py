@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.calls import Call, Op, tensors_in
 
 
 class HiddenSave(NamedTuple):
@@ -24,7 +24,7 @@ class Replays:
     def saves_of(self, call: Call) -> list[HiddenSave]:
         if internals.has_saved_tensor_hooks():
             return []  # the hooks have shown them already
-        if call.name == "__setitem__":
+        if call.name == Op.SET_ITEM:
             indices = range(1, 1 + len(tensors_in(call.args[1])))
             return [HiddenSave(at, "IndexPutBackward0", "indices") for at in indices]
         values = (*call.args, *call.kwargs.values())
@@ -54,6 +54,6 @@ def _replay(call: Call) -> list[HiddenSave]:
     return [
         HiddenSave(positions[key], graph.node_name(node), slot)
         for node in graph.unvisited(graph.nodes_of(twins), object())
-        for slot, saved in internals.saved_by(node)
+        for slot, saved in graph.saved_by(node)
         if (key := internals.identity(saved.untyped_storage())) in positions
     ]

@@ -8,12 +8,12 @@ from types import FrameType
 from typing import Any
 
 from fusedlab.faults.record.ledger import Ledger
+from fusedlab.observe.calls import Op
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.places import Locator, Owner, Place, owner_of
 
 _FREE_SECONDS = 0.2
 _SHARE = 0.15  # of the run's time, past which lines are skipped and a write gets an interval
-_OP = "a write from outside PyTorch"
 
 
 class LineWatch:
@@ -65,14 +65,14 @@ class LineWatch:
     def _look(self, next_frame: FrameType | None) -> None:
         ledger, alone = self._ledger, self._is_alone()
         place = self._locator.here(next_frame) if next_frame else None
-        for lane in list(ledger.exported):
-            if not lane.saves:
-                ledger.exported.discard(lane)
-            elif ledger.has_news(lane):
+        for account in list(ledger.exported):
+            if not account.saves:
+                ledger.exported.discard(account)
+            elif ledger.has_news(account):
                 if self._exact and alone:
-                    ledger.uncounted(lane, _OP, self._since)
+                    ledger.uncounted(account, Op.OUTSIDE, self._since)
                 else:
-                    ledger.uncounted(lane, _OP, None, between=(self._since, place))
+                    ledger.uncounted(account, Op.OUTSIDE, None, between=(self._since, place))
         self._since, self._exact = place, alone
         if not ledger.exported:
             self.stop()

@@ -3,31 +3,39 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
+from fusedlab.faults.data import Step
+from fusedlab.faults.record.accounts import Save, Write
 from fusedlab.faults.record.hidden import Replays
 from fusedlab.faults.record.ledger import Ledger
-from fusedlab.faults.record.storages import Save
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.calls import Call
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.internals import Node
 from fusedlab.observe.places import Place
 from fusedlab.observe.wrappers import Packed
 
 
+class StaleInput(NamedTuple):
+    """A tensor that a Function overwrote with no `mark_dirty`, and where it was used afterwards."""
+
+    function: str
+    write: Write
+    used_at: Place | None
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Record:
+class NodeRecord:
     """Lives in the node's metadata, and so exactly as long as the node."""
 
     name: str
     place: Place | None
     hook: Any
     saves: list[Save] = field(default_factory=list)
-    when_run: list[Callable[[], None]] = field(default_factory=list)
+    stale_inputs: list[StaleInput] = field(default_factory=list)
 
 
 class Nodes:
@@ -36,16 +44,16 @@ class Nodes:
     def __init__(self, ledger: Ledger, interceptor: Interceptor, prehook: Callable[..., None]):
         self._ledger, self._interceptor, self._prehook = ledger, interceptor, prehook
         self._mark = object()
-        self._records: weakref.WeakSet[Record] = weakref.WeakSet()
+        self._records: weakref.WeakSet[NodeRecord] = weakref.WeakSet()
         self._replays = Replays()
         self.dirty_ctx: Node | None = None
 
-    def record_of(self, node: Node) -> Record | None:
+    def record_of(self, node: Node) -> NodeRecord | None:
         return node.metadata.get(self._mark)
 
-    def ensure_record(self, node: Node, place: Place | None) -> Record:
+    def ensure_record(self, node: Node, place: Place | None) -> NodeRecord:
         if (record := self.record_of(node)) is None:
-            record = Record(graph.node_name(node), place, node.register_prehook(self._prehook))
+            record = NodeRecord(graph.node_name(node), place, node.register_prehook(self._prehook))
             node.metadata[self._mark] = record
             self._records.add(record)
         return record
@@ -73,33 +81,32 @@ class Nodes:
         for record in list(self._records):
             record.hook.remove()
             record.saves.clear()
-            record.when_run.clear()
+            record.stale_inputs.clear()
+
+    def finish(self, record: NodeRecord) -> None:
+        """The node has run in a pass that does not keep the graph."""
+        self._ledger.release(record.saves)
+        record.stale_inputs.clear()
 
     def _note(self, node: Node, saver: Node, call: Call | None, place: Place | None) -> None:
         op = call.name if call else "unseen call"
-        held = list(internals.saved_by(saver))
-        if isinstance(saver, BackwardCFunction):
-            held += [
-                (f"ctx.{name}", t) for name, value in vars(saver).items() for t in tensors_in(value)
-            ]
         name = graph.node_name(saver)
-        for slot, data in held:
+        for slot, data in graph.saved_by(saver):
             # In training, BatchNorm never reads its statistics, and RReLU fills its noise late.
             may_change = slot.startswith(("running_", "noise")) and internals.ran_in_training(saver)
             if isinstance(data, Packed):
                 if save := data.tokens.get(self._interceptor):
-                    save.node, save.slot = name, slot
-                    save.saved_sum = None if may_change else save.saved_sum
+                    self._ledger.attribute(save, name, slot, not may_change)
             elif not isinstance(data, Tensor):
                 self._interceptor.cannot_see(
                     "tensors under saved-tensor hooks that were set earlier"
                 )
             elif call and self._is_out_of_reach(data, call):
                 if data.dim():  # not for the 2 in `x * 2`
-                    lane, label = self._ledger.lanes.unused_number(), f"made by {op}"
-                    self._ledger.log("save", op, place, lane, label, 0, name)
+                    account, label = self._ledger.accounts.unused_number(), f"made by {op}"
+                    self._ledger.log(Step.SAVE, op, place, account, label, 0, name)
             else:
-                kept_by: Any = "ctx" if slot.startswith("ctx.") else "node"
+                kept_by: Any = "ctx" if slot.startswith(graph.CTX) else "node"
                 known = bool(call and any(data is tensor for tensor in call.tensors))
                 save = self._ledger.save(
                     data, op, place, name, slot, kept_by, known, not may_change
@@ -120,6 +127,6 @@ class Nodes:
         return (
             call.kind == "op"
             and internals.version(saved) == 0
-            and not self._ledger.lanes.has(saved)
+            and not self._ledger.accounts.has(saved)
             and not internals.in_forward_mode()
         )

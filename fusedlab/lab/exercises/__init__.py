@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fusedlab.lab import function_check, tasks
 from fusedlab.lab.blocks import Verdict
-from fusedlab.lab.checking import Miss
+from fusedlab.lab.exercises import function_check, tasks
+from fusedlab.lab.exercises.checking import Miss
 from fusedlab.lab.panels import seeded, show
 
 Answer = TypeVar("Answer")

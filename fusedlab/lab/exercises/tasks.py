@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlab.functional import relu_dropout
-from fusedlab.lab.checking import (
+from fusedlab.lab.exercises.checking import (
     Layer,
     close,
     forward_and_backward,

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlab.lab.checking import close, require, weights_like
+from fusedlab.lab.exercises.checking import close, require, weights_like
 from fusedlab.memory.measure import measure
 
 _SLOPE = 0.1

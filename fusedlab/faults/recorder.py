@@ -1,8 +1,11 @@
-"""The observer behind `explain` and `watch`: it books what each call writes, aliases and saves."""
+"""The observer behind `explain` and `watch`: it books what each call writes, aliases and saves.
+
+An event flows one way: from here into the ledger, which the judge only reads, and on to a finding.
+"""
 
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -12,15 +15,15 @@ import torch
 from torch import Tensor
 
 from fusedlab.faults.findings import Findings
-from fusedlab.faults.judge import Judge
+from fusedlab.faults.judge import Judge, mismatch_in
+from fusedlab.faults.record.accounts import Account, Save
 from fusedlab.faults.record.ledger import EXPORTS, Ledger
 from fusedlab.faults.record.lines import LineWatch
-from fusedlab.faults.record.nodes import Nodes
-from fusedlab.faults.record.storages import Lane, Save
-from fusedlab.faults.record.undeclared import UndeclaredWrites
+from fusedlab.faults.record.nodes import NodeRecord, Nodes
+from fusedlab.faults.record.undeclared import FunctionInput, UndeclaredWrites
 from fusedlab.faults.refusals import refusal_in
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, Observer, tensors_in
+from fusedlab.observe.calls import Call, Observer, Op, tensors_in
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.internals import Node, never_compiled
 from fusedlab.observe.patches import observing
@@ -37,7 +40,9 @@ _MAY_WRITE_UNCOUNTED = re.compile(
 class _Before:
     versions: list[int | None]
     first_node: int
-    extra: Any = None
+    function_inputs: Sequence[FunctionInput] = ()
+    saved_gradients: Sequence[tuple[Save, int | None]] = ()  # backward may add into these
+    old_account: Account | None = None  # of the tensor whose `.data` is assigned
 
 
 class Recorder(Observer):
@@ -51,8 +56,9 @@ class Recorder(Observer):
         self._judge = Judge(self.ledger, self.findings, self.interceptor)
         self._nodes = Nodes(self.ledger, self.interceptor, self._prehook)
         self._lines = LineWatch(self.ledger, self._locator, self.interceptor)
-        self._undeclared = UndeclaredWrites(self.ledger, self.findings, self._nodes)
-        self._gradients: weakref.WeakSet[Lane] = weakref.WeakSet()
+        self._undeclared = UndeclaredWrites(self.ledger, self._nodes)
+        self._running: NodeRecord | None = None  # whose saves go when it has run
+        self._gradients: weakref.WeakSet[Account] = weakref.WeakSet()
         self._checkpoint_inputs: weakref.WeakKeyDictionary[Any, Save] = weakref.WeakKeyDictionary()
 
     @contextmanager
@@ -64,12 +70,12 @@ class Recorder(Observer):
                 try:
                     yield
                 except RuntimeError as error:  # `ctx.saved_tensors` can raise outside any call
-                    self.interceptor.tell(self._judge.explain, error)
+                    self.interceptor.tell(self._raised, error)
                     raise
         finally:
             self._lines.stop()
             self._nodes.forget()
-            self.ledger.lanes.clear()
+            self.ledger.accounts.clear()
 
     def before(self, call: Call) -> None:
         versions = [internals.version(tensor) for tensor in call.tensors]
@@ -77,18 +83,15 @@ class Recorder(Observer):
         if self._judge.changed_on_ctx:
             self._judge.call_reads(call)
         if call.kind == "function":
-            notes.extra = self._undeclared.before_function(call)
+            notes.function_inputs = self._undeclared.before_function(call)
         elif call.kind == "backward":
             edges = [root.node for root in call.args[0] if not isinstance(root, Tensor)]
             self._nodes.discover(edges + graph.nodes_of(call.tensors), call, None, range(0))
-            self._judge.begin(self._locator.here(), keeps_graph=call.args[2])
-            notes.extra = [
-                (save.counter, save.version(), save)
-                for lane in self._gradients
-                for save in lane.live_saves()
-            ]
-        elif call.name == ".data =":
-            notes.extra = self.ledger.lanes.of(call.tensors[0])
+            self.ledger.begin_backward(self._locator.here(), keeps_graph=call.args[2])
+            saves = (save for account in self._gradients for save in account.live_saves())
+            notes.saved_gradients = [(save, save.version()) for save in saves]
+        elif call.name == Op.SET_DATA:
+            notes.old_account = self.ledger.accounts.of(call.tensors[0])
 
     def after(self, call: Call, result: Any) -> None:
         place, outputs = self._locator.here(), tensors_in(result)
@@ -107,7 +110,7 @@ class Recorder(Observer):
             self._undeclared.check_use(call, made, place)
         if call.kind == "function":
             self._nodes.dirty_ctx = None
-            self._undeclared.after_function(call, call.notes.extra, outputs, place)
+            self._undeclared.after_function(call, call.notes.function_inputs, outputs, place)
         if self.ledger.exported:
             self._lines.start(place)
 
@@ -119,7 +122,9 @@ class Recorder(Observer):
             self._book_writes(call, place)
         refusal = refusal_in(str(error)) if isinstance(error, RuntimeError) else None
         if refusal and call.tensors and not self.findings.of_error(error):
-            self.findings.add_refusal(refusal, error, call, place)
+            tensor = _refused_tensor(call)
+            event = self.ledger.refuse(tensor, call.name, place)
+            self.findings.add_refusal(refusal, error, tensor, event)
 
     def marked_dirty(self, ctx: Node) -> None:
         self._nodes.dirty_ctx = ctx
@@ -138,13 +143,14 @@ class Recorder(Observer):
             self._checkpoint_inputs[holder] = save
 
     def packed(self, tensor: Tensor) -> Save:
-        save = self.ledger.save(tensor, "a saved-tensor hook", self._locator.here(), kept_by="hook")
-        if self._judge.in_backward and save.lane.recomputed is None:
-            save.lane.recomputed = save
-        return save
+        return self.ledger.save(tensor, "a saved-tensor hook", self._locator.here(), kept_by="hook")
 
     def unpacked(self, token: Save, tensor: Tensor) -> None:
-        self._judge.unpacked(token, tensor)
+        """Hooks may round or recompute, so a difference counts only if a write explains it."""
+        account = self.ledger.accounts.of(tensor)
+        if original := (token if account is token.account else account.recomputed):
+            self.ledger.audit(original)
+            self._judge.unpacked(token, original, tensor)
 
     @never_compiled(nor_callees=True)
     def _prehook(self, gradients: Any) -> None:
@@ -152,23 +158,42 @@ class Recorder(Observer):
 
     def _node_runs(self) -> None:
         if record := self._nodes.record_of(internals.running_node()):
+            self._finish_node()
+            for save in record.saves:
+                self.ledger.audit(save)
             self._judge.node_runs(record)
+            if self.ledger.passes and not self.ledger.passes[-1].keeps_graph:
+                self._running = record
+
+    def _finish_node(self) -> None:
+        if self._running:
+            self._nodes.finish(self._running)
+        self._running = None
+
+    def _raised(self, error: BaseException) -> None:
+        if (mismatch := mismatch_in(error)) and not self.findings.of_error(error):
+            for save in self.ledger.saves:
+                if save.shape == mismatch.shape:  # no node runs for a checkpoint's input
+                    self.ledger.audit(save)
+            self._judge.explain(error, mismatch)
 
     def _end_backward(
         self, call: Call, place: Place | None, error: BaseException | None = None
     ) -> None:
-        for counter, version, save in call.notes.extra:
+        for save, version in call.notes.saved_gradients:
             if save.bumped_by is None and save.version() != version:
-                self.ledger.write(save.lane, counter, "backward", place, version)
+                self.ledger.write(save.account, save.counter, Op.BACKWARD, place, version)
         if error is not None:
-            self._judge.explain(error)
-        self._judge.end()
-        if not self._judge.in_backward:
+            self._raised(error)
+        self._finish_node()
+        self._judge.backward_ended()
+        self.ledger.end_backward()
+        if not self.ledger.passes:
             self._undeclared.clear()
 
     def _book_writes(self, call: Call, place: Place | None) -> list[Tensor]:
         ledger, written = self.ledger, []
-        if call.name == "version reset":
+        if call.name == Op.RESET:
             for tensor in call.tensors:
                 ledger.reset(tensor, place)
             return []
@@ -177,33 +202,39 @@ class Recorder(Observer):
             if (after := internals.version(tensor)) != before:
                 written.append(tensor)
                 # An operand that is a view of the target shows the same step of the same counter.
-                lane = ledger.lanes.of(tensor)
-                if (lane, before, after) not in booked:
-                    booked.add((lane, before, after))
-                    ledger.write(lane, tensor, call.name, place, before)
-        if call.name == ".data =":
-            ledger.rebind(call.tensors[0], call.notes.extra, place)
+                account = ledger.accounts.of(tensor)
+                if (account, before, after) not in booked:
+                    booked.add((account, before, after))
+                    ledger.write(account, tensor, call.name, place, before)
+        if call.name == Op.SET_DATA:
+            ledger.rebind(call.tensors[0], call.notes.old_account, place)
         elif call.kind == "function" or _MAY_WRITE_UNCOUNTED.fullmatch(call.name):
-            for lane in {ledger.lanes.of(tensor) for tensor in call.tensors}:
-                if lane.saves and ledger.has_news(lane):
-                    ledger.uncounted(lane, call.name, place)
+            for account in {ledger.accounts.of(tensor) for tensor in call.tensors}:
+                if account.saves and ledger.has_news(account):
+                    ledger.uncounted(account, call.name, place)
         return written
 
     def _book_aliases(
         self, call: Call, outputs: list[Tensor], written: list[Tensor], place: Place | None
     ) -> None:
-        lanes = self.ledger.lanes
+        accounts = self.ledger.accounts
         if call.name in EXPORTS:
-            lane = lanes.of(call.tensors[0])
-            lane.add_alias(call.tensors[0], lane, call.name, place)
-            self.ledger.export(lane)
+            account = accounts.of(call.tensors[0])
+            account.add_alias(call.tensors[0], account, call.name, place)
+            self.ledger.export(account)
         elif call.name == ".grad" and outputs:
-            self._gradients.add(lanes.of(outputs[0]))
-        sources = {lanes.of(tensor): tensor for tensor in reversed(call.tensors)}
+            self._gradients.add(accounts.of(outputs[0]))
+        sources = {accounts.of(tensor): tensor for tensor in reversed(call.tensors)}
         for output in outputs:
-            lane = lanes.of(output)
-            if lane not in sources:
-                lane.made_by = lane.made_by or (call.name, place)
-                lane.chains.pop(id(output), None)
+            account = accounts.of(output)
+            if account not in sources:
+                account.made_by = account.made_by or (call.name, place)
+                account.chains.pop(id(output), None)
             elif not any(output is tensor for tensor in written):
-                lane.add_alias(sources[lane], output, call.name, place)
+                account.add_alias(sources[account], output, call.name, place)
+
+
+def _refused_tensor(call: Call) -> Tensor:
+    if isinstance(out := call.kwargs.get("out"), Tensor):
+        return out
+    return next(filter(internals.is_guarded_view, call.tensors), call.tensors[0])

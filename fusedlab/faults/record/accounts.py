@@ -1,8 +1,6 @@
-"""A lane for each live storage: its names, its latest writes, and the saves that rely on it."""
+"""An account for each live storage: its names, its latest writes, and the saves that rely on it."""
 
-import re
 import weakref
-from collections import deque
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
@@ -13,11 +11,11 @@ from fusedlab.faults.data import Alias, Event
 from fusedlab.faults.record.fingerprint import Region, checksum
 from fusedlab.observe import internals
 from fusedlab.observe.places import Place, attribute_name
+from fusedlab.observe.syntax import assigned_name, callee_at
 
 _MAX_ALIASES = 256
 _MAX_CHAIN = 4
 _MAX_WRITES = 8
-_ASSIGNMENT = re.compile(r"([\w.]+)\s*=\s*")
 
 Chain = tuple[Alias, ...]
 
@@ -35,10 +33,10 @@ class Write:
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Save:
-    """A tensor that backward will read. It lives as long as the node that holds the tensor."""
+    """A tensor that backward will read. It lives as long as its node. Only the ledger edits it."""
 
     event: Event
-    lane: "Lane"
+    account: "Account"
     kept_by: Literal["node", "hook", "ctx"]  # only a node checks the version
     node: str | None
     slot: str | None
@@ -55,17 +53,20 @@ class Save:
     changed_by: Write | None = None
 
     def __del__(self) -> None:
-        self.lane.release(self)
+        self.account.release(self)
 
     def version(self, default: int | None = None) -> int | None:
         return default if self.counter is None else internals.version(self.counter)
 
+    def has_moved(self) -> bool:
+        return self.version(default=self.event.version) != self.event.version
+
     def checksum(self) -> int | None:
-        return checksum(self.lane.storage(), self.region)
+        return checksum(self.account.storage(), self.region)
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class Lane:
+class Account:
     """One storage, which a tensor shares with its views."""
 
     number: int
@@ -75,7 +76,7 @@ class Lane:
     is_parameter: bool = False
     is_exported: bool = False  # NumPy or a raw pointer can reach it
     chains: dict[int, Chain] = field(default_factory=dict)  # by id: a weakref breaks swap_tensors
-    writes: "deque[Write] | None" = None
+    writes: tuple[Write, ...] = ()
     saves: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # by event number
     recomputed: Save | None = None  # a checkpoint drops the graph that held this save
 
@@ -92,9 +93,7 @@ class Lane:
         self.saves.pop(save.event.number, None)
 
     def add_write(self, write: Write) -> None:
-        if self.writes is None:
-            self.writes = deque(maxlen=_MAX_WRITES)
-        self.writes.append(write)
+        self.writes = (*self.writes, write)[-_MAX_WRITES:]
 
     def chain(self, tensor: Tensor) -> Chain:
         return self.chains.get(id(tensor), ())
@@ -108,7 +107,7 @@ class Lane:
             del self.chains[next(iter(self.chains))]
 
     def name(self, tensor: Tensor, op: str, place: Place | None) -> str:
-        """What a reader would call this memory. The first event on the lane decides."""
+        """What a reader would call this memory. The first event on the account decides."""
         if self.label is None:
             base = internals.base_of(tensor)
             self.is_parameter = isinstance(base, nn.Parameter)
@@ -116,7 +115,7 @@ class Lane:
             if place and may_be_member and (attribute := attribute_name(base)):
                 self.label = f"{_short_path(place)}.{attribute}"
             elif self.is_parameter:
-                self.label = _variable(self.made_by[1] if self.made_by else None) or "parameter"
+                self.label = assigned_name(self.made_by[1] if self.made_by else None) or "parameter"
             elif self.made_by:
                 self.label = _result_name(*self.made_by)
             else:
@@ -124,26 +123,24 @@ class Lane:
         return self.label
 
 
-class Lanes:
-    """Finds a tensor's lane. A lane goes when its storage does."""
+class Accounts:
+    """Finds a tensor's account. An account goes when its storage does."""
 
     def __init__(self) -> None:
         self._numbers = count()
-        self._by_storage: dict[int, Lane] = {}
-        self._without_storage: weakref.WeakValueDictionary[int, Lane] = (
-            weakref.WeakValueDictionary()
-        )
+        self._by_storage: dict[int, Account] = {}
+        self._without_storage = weakref.WeakValueDictionary[int, Account]()
 
-    def of(self, tensor: Tensor) -> Lane:
+    def of(self, tensor: Tensor) -> Account:
         storage = internals.storage_of(tensor)
         if storage is None:
-            fresh = Lane(next(self._numbers), None)
+            fresh = Account(next(self._numbers), None)
             return self._without_storage.setdefault(internals.identity(tensor), fresh)
-        key, lanes = internals.identity(storage), self._by_storage
-        if (lane := lanes.get(key)) is None:
-            reference = weakref.ref(storage, lambda _: lanes.pop(key, None))
-            lane = lanes[key] = Lane(next(self._numbers), reference)
-        return lane
+        key, accounts = internals.identity(storage), self._by_storage
+        if (account := accounts.get(key)) is None:
+            reference = weakref.ref(storage, lambda _: accounts.pop(key, None))
+            account = accounts[key] = Account(next(self._numbers), reference)
+        return account
 
     def has(self, tensor: Tensor) -> bool:
         storage = internals.storage_of(tensor)
@@ -157,26 +154,10 @@ class Lanes:
 
 
 def _result_name(op: str, place: Place | None) -> str:
-    if place and place.module and (place.library or not _calls(op, place)) and "(" in place.module:
+    is_called_here = op in (callee_at(place) or op)  # and not by a stock module
+    if place and place.module and (place.library or not is_called_here) and "(" in place.module:
         return f"{_short_path(place)} output"
-    return _variable(place) or f"{op.strip('_').removesuffix('.apply')} output"
-
-
-def _calls(op: str, place: Place) -> bool:
-    """Whether the user's line makes the call itself, and no stock module does it for them."""
-    start, end = place.columns or (0, None)
-    expression = place.source[start:end]
-    return op in expression or not expression.endswith(")")
-
-
-def _variable(place: Place | None) -> str | None:
-    """The name that the line gives to the expression, if it is the whole right-hand side."""
-    if place is None or place.columns is None:
-        return None
-    start, end = place.columns
-    assignment = _ASSIGNMENT.fullmatch(place.source[:start])
-    rest = place.source[end:].lstrip()
-    return assignment[1] if assignment and rest[:1] in ("", "#") else None
+    return assigned_name(place) or f"{op.strip('_').removesuffix('.apply')} output"
 
 
 def _short_path(place: Place) -> str:

@@ -1,0 +1,49 @@
+"""The syntax tree at a place, so that nobody has to guess from the text of a line."""
+
+import ast
+import linecache
+from functools import lru_cache
+
+from fusedlab.observe.places import SourceLine
+
+
+@lru_cache(maxsize=1024)
+def nodes_at(place: SourceLine | None) -> tuple[ast.AST, ...]:
+    """The expression or statement at work, then each one around it. Empty with no source."""
+    if place is None or place.span is None:
+        return ()
+    path: list[ast.AST] = []
+    for node in _nodes("".join(linecache.getlines(place.file))):
+        start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+        if start <= place.span[:2] and place.span[2:] <= end:
+            path.insert(0, node)
+    return tuple(path)
+
+
+def node_at(place: SourceLine | None) -> ast.AST | None:
+    return next(iter(nodes_at(place)), None)
+
+
+def callee_at(place: SourceLine | None) -> str | None:
+    """Such as "self.fc" or "x.add_", if a call is at work."""
+    return ast.unparse(node.func) if isinstance(node := node_at(place), ast.Call) else None
+
+
+def assigned_name(place: SourceLine | None) -> str | None:
+    """The name that the line gives to the expression, if it is the whole right-hand side."""
+    match nodes_at(place):
+        case [node, ast.Assign([ast.Name() | ast.Attribute() as name], value), *_] if node is value:
+            return ast.unparse(name)
+    return None
+
+
+def operator_of(statement: ast.AugAssign) -> str:
+    return ast.unparse(ast.AugAssign(ast.Name(""), statement.op, ast.Name(""))).strip()
+
+
+@lru_cache(maxsize=32)
+def _nodes(source: str) -> list[ast.expr | ast.stmt]:
+    try:
+        return [n for n in ast.walk(ast.parse(source)) if isinstance(n, (ast.expr, ast.stmt))]
+    except SyntaxError:  # the file was edited while it ran
+        return []
