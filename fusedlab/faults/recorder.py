@@ -209,7 +209,7 @@ class Recorder(Observer):
         if call.name == Op.SET_DATA:
             ledger.rebind(call.tensors[0], call.notes.old_account, place)
         elif call.kind == "function" or _MAY_WRITE_UNCOUNTED.fullmatch(call.name):
-            for account in {ledger.accounts.of(tensor) for tensor in call.tensors}:
+            for account in dict.fromkeys(map(ledger.accounts.of, call.tensors)):
                 if account.saves and ledger.has_news(account):
                     ledger.uncounted(account, call.name, place)
         return written

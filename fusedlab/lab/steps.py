@@ -78,7 +78,9 @@ class _Walk:
         for name, tensor in tensors.items():
             owner = owners.setdefault(tensor.untyped_storage().data_ptr(), name)
             shared = f", same memory as {owner}" if owner != name else ""
-            rows.append(ValueRow(name, first_values(tensor), f"version {tensor._version}{shared}"))
+            rows.append(
+                ValueRow(name, first_values(tensor), f"version {internals.version(tensor)}{shared}")
+            )
         verdict = Verdict("Every saved tensor is as it was saved.", True)
         for save in self._saves:
             now, version = first_values(save.tensor), internals.version(save.tensor)

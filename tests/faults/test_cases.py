@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 import fusedlab
+from fusedlab.faults.display.timeline import draw_timeline
+from tests.draw.reading import texts
 
 FOLDER = Path(__file__).parent
 LABELS = json.loads((FOLDER / "expected.json").read_text())
@@ -12,20 +14,32 @@ CAUSES = {
     "actor_critic_foreach": "optimizer step",
     "audio_summary": "outside PyTorch",
     "cached_generator_output": "stale graph",
+    "checkpoint_inner_gate": "augmented assignment",
+    "checkpoint_reentrant": "augmented assignment",
     "class_activation_map": "backward hook",
+    "compiled_encoder": "in-place method",
     "function_keeps_attribute": "ctx attribute",
     "function_reuses_workspace": "write in backward",
     "function_scales_argument": "missing mark_dirty",
     "fused_qkv": "multi-output view",
     "gan_fused_adam": "optimizer step",
     "gradient_alignment": "gradient accumulation",
+    "image_token_splice": "leaf",
+    "jacobian_penalty": "in-place method",
     "manual_descent": "leaf",
+    "negative_queue": "item assignment",
+    "precision_switch": "augmented assignment",
+    "prefetch_thread": "in-place method",
+    "prenorm_stream": "augmented assignment",
     "preview_image": "in-place method",
     "residual_block": "augmented assignment",
     "rnn_carried_state": "carried state",
+    "route_decoder": "item assignment",
+    "split_then_rescale": "multi-output view",
     "stacked_activations": "inplace flag",
     "tangent_through_softmax": "same call",
     "trellis_table": "item assignment",
+    "unit_embeddings": "augmented assignment",
     "window_from_no_grad": "no_grad view",
 }
 
@@ -50,9 +64,13 @@ def test_labelled_script(name):
         if label["saved_lines"]
         else not finding.saved_at
     )
-    assert finding.cause == CAUSES.get(name, finding.cause)
+    assert finding.cause == CAUSES[name]
     assert finding.written_at.source in str(report)
-    assert "<svg" in report.to_html()
+    drawn = texts(draw_timeline(report.timeline, finding))
+    assert {str(place.line) for place in (finding.saved_at, finding.written_at) if place} <= {
+        *drawn
+    }
+    assert draw_timeline(report.timeline, finding).svg() in report.to_html()
 
 
 def test_both_places_in_a_sequential_are_told_apart_by_module():

@@ -1,0 +1,32 @@
+import json
+
+import pytest
+
+from fusedlab.bench import timing
+from fusedlab.cli import main
+
+
+def test_bench_prints_and_stores_what_it_measured(tmp_path, capsys):
+    path = tmp_path / "bench.json"
+    assert main(["bench", "--suite", "channels", "--seconds", "0.01", "--json", str(path)]) == 0
+    report = json.loads(path.read_text())
+    table = report["tables"]["channels"]
+    assert (report["format_version"], set(table)) == (1, {"title", "columns", "rows"})
+    assert report["machine"]["back end"].startswith("numba")
+    printed = capsys.readouterr().out
+    assert [row[0] for row in table["rows"]] == ["channelwise ReLU + dropout", "HalfReLU"]
+    for _, microseconds, rival, ratio in table["rows"]:
+        assert f"{microseconds:.1f} | {rival}" in printed
+        assert ratio > 0
+
+
+def test_each_variant_gets_its_own_median_and_preparing_is_off_the_clock(monkeypatch):
+    clock = [0.0]
+
+    def taking(seconds):
+        return lambda: clock.__setitem__(0, clock[0] + seconds)
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    steps = {"quick": taking(0.002), "slow": taking(0.05)}
+    times = timing.interleaved(steps, seconds=1, prepare=taking(0.01))
+    assert times == pytest.approx({"quick": 0.002, "slow": 0.05})

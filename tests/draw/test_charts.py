@@ -1,0 +1,37 @@
+import io
+
+import pytest
+from PIL import Image
+
+from fusedlab.draw.charts import bars, curves
+from fusedlab.draw.drawing import Box, Line
+from fusedlab.draw.raster import as_png
+from tests.draw.reading import texts
+
+
+def test_bars_are_as_long_as_their_values():
+    short, long = (s for s in bars({"a": 1, "b": 4}, "MiB").shapes if isinstance(s, Box))
+    assert long.width == pytest.approx(4 * short.width)
+
+
+@pytest.mark.parametrize("top", [3e-7, 0.3, 1.0, 70, 4e9])
+def test_a_curve_ends_at_the_height_of_its_value(top):
+    chart = curves([-20, -10], {"line": [0, top]}, "x", "y")
+    ticks = {float(text): t.y for text, t in texts(chart).items() if t.anchor == "end"}
+    line = next(s for s in chart.shapes if isinstance(s, Line) and s.width > 2)
+    assert 3 <= len(ticks) <= 8
+    highest = max(ticks)
+    assert highest >= top
+    assert line.points[1][1] == pytest.approx(
+        ticks[0] + (ticks[highest] - ticks[0]) * top / highest
+    )
+
+
+def test_a_stacked_drawing_keeps_both_parts_apart_in_its_picture():
+    first, second = bars({"wrong": 1}, ""), bars({"right": 1}, "")
+    both = first.above(second)
+    assert texts(both)["right"].y == texts(second)["right"].y + first.height
+    image = Image.open(io.BytesIO(as_png(both))).convert("RGB")
+    upper, lower = (image.getpixel((image.width // 2, image.height * n // 10)) for n in (3, 7))
+    assert upper[0] > upper[1]
+    assert lower[0] < lower[1]

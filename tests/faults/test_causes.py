@@ -1,0 +1,29 @@
+"""A cause comes from the syntax tree, whatever else the line's text holds."""
+
+import runpy
+
+import pytest
+
+import fusedlab
+
+START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y.sum()\n"
+
+
+@pytest.mark.parametrize(
+    ("write", "cause", "advice"),
+    [
+        ("y /= i+1", "augmented assignment", "`y = y / (i + 1)`"),
+        ("y -= (\n    i - 2\n)", "augmented assignment", "`y = y - (i - 2)`"),
+        ("if i: y **= 2  # not y.pow_(2)", "augmented assignment", "`y = y ** 2`"),
+        ("y[0] += 1", "item assignment", "torch.stack"),
+        ("i += y.add_(1).sum()", "in-place method", "Use `add` in place of `add_`"),
+        ("(y\n  .mul_(2))", "in-place method", "Use `mul` in place of `mul_`"),
+        ("é = 'é'; y *= 2", "augmented assignment", "`y = y * 2`"),
+    ],
+)
+def test_cause_and_advice(tmp_path, write, cause, advice):
+    script = tmp_path / "script.py"
+    script.write_text(f"{START}{write}\nz.backward()\n", "utf-8")
+    finding = fusedlab.explain(runpy.run_path, str(script)).findings[0]
+    assert finding.cause == cause
+    assert advice in finding.fix
