@@ -5,8 +5,8 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fusedlab.ops.apply import apply
 from fusedlab.ops.checks import check_tensor
-from fusedlab.ops.function import Call
 from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.request import Request
 from fusedlab.ops.zonotope import relax
 
 __all__ = ["act_dropout", "partial_activation", "relu_dropout", "zonotope_relu"]
@@ -55,7 +55,7 @@ def act_dropout(
         )
     if not training:
         recipe = make_recipe(activation, 0.0, save)
-    return apply(input, Call(recipe, inplace, channelwise, None))
+    return apply(input, Request(recipe, inplace, channelwise, None))
 
 
 def partial_activation(
@@ -81,7 +81,7 @@ def partial_activation(
         raise ValueError(
             f"start {start} and length {length} do not fit dimension {dim}, whose size is {size}"
         )
-    return apply(input, Call(recipe, inplace, False, (dim, first, length)))
+    return apply(input, Request(recipe, inplace, False, (dim, first, length)))
 
 
 def zonotope_relu(zonotope: Tensor, slopes: Tensor) -> Tensor:

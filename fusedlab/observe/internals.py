@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd import forward_ad
 
+from fusedlab.ops.internals import base_of as base_of
+
 Node = Any  # torch.autograd.graph.Node describes too little of the real classes
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -75,10 +77,6 @@ def counter_of(tensor: Tensor) -> Tensor | None:
 @cache
 def _empty(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(0, dtype=dtype, device=device)
-
-
-def base_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor._base is None else tensor._base
 
 
 def is_guarded_view(tensor: Tensor) -> bool:

@@ -33,7 +33,7 @@ def write_refusal(x: Tensor) -> str | None:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return None
     base = internals.base_of(x)
-    if base is not None:
+    if base is not x:
         if origin := internals.unwritable_view(x):
             return f"the input {origin}, and is being modified inplace, which autograd forbids"
         if base.is_leaf and base.requires_grad:

@@ -4,7 +4,8 @@ A kernel works on raw memory, where PyTorch cannot see it. Whenever something ha
 compiler, fake tensors, a tensor subclass), the call goes through a registered operator.
 """
 
-from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,23 +51,14 @@ def _is_opaque(x: Tensor) -> bool:
     )
 
 
-def _implementation(direction: str) -> Callable[..., None]:
-    def call(
-        source: Tensor,
-        target: Tensor,
-        saved: Tensor | None,
-        seed: Tensor | None,
-        channels: list[int] | None,
-        *recipe: str | float,
-    ) -> None:
-        if source.numel():
-            kernel = getattr(load(backend_for(source)), direction)
-            kernel(source, target, saved, seed, channels, Recipe._make(recipe))
-
-    return call
+def _implementation(direction: str, source: Tensor, *rest: Any) -> None:
+    target, saved, seed, channels, *recipe = rest
+    if source.numel():
+        kernel = getattr(load(backend_for(source)), direction)
+        kernel(source, target, saved, seed, channels, Recipe(*recipe))
 
 
 for _direction, _saved in (("forward", "Tensor(b!)? bits"), ("backward", "Tensor saved")):
     _library.define(f"{_direction}(Tensor source, Tensor(a!) target, {_saved}, {_REST}) -> ()")
-    _library.impl(_direction, _implementation(_direction), "CompositeExplicitAutograd")
+    _library.impl(_direction, partial(_implementation, _direction), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedlab::{_direction}", lambda *_: None, lib=_library)

@@ -14,8 +14,9 @@ _VIEW_ORIGINS = {
 }
 
 
-def base_of(x: Tensor) -> Tensor | None:
-    return x._base
+def base_of(x: Tensor) -> Tensor:
+    """The tensor that x is a view of, or x itself if it is no view."""
+    return x if x._base is None else x._base
 
 
 def unwritable_view(view: Tensor) -> str | None:

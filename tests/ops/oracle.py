@@ -8,8 +8,8 @@ from torch import nn
 
 from fusedlab import use_backend
 from fusedlab.ops.apply import apply
-from fusedlab.ops.function import Call
 from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.request import Request
 
 MODULES = {
     "identity": nn.Identity(),
@@ -45,8 +45,8 @@ BACKENDS = [
 
 
 def fused(x, activation, p, *, seed=7, inplace=False, channelwise=False, save="auto"):
-    call = Call(make_recipe(activation, p, save), inplace, channelwise)
-    return apply(x, call, torch.tensor(seed, device=x.device) if p else None)
+    request = Request(make_recipe(activation, p, save), inplace, channelwise)
+    return apply(x, request, torch.tensor(seed, device=x.device) if p else None)
 
 
 def mask_like(x, p, *, seed=7, channelwise=False):

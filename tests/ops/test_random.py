@@ -1,5 +1,6 @@
 """The generator, and the masks that it makes."""
 
+import hashlib
 import math
 
 import pytest
@@ -40,6 +41,23 @@ def test_one_seed_gives_one_mask_everywhere(backend, device, dtype, seed):
     with use_backend(backend):
         y = fused(torch.ones(5000, dtype=dtype, device=device), "relu", 0.5, seed=seed)
     assert torch.equal(y.cpu() != 0, mask_like(torch.ones(5000), 0.5, seed=seed))
+
+
+@pytest.mark.parametrize(
+    ("p", "channelwise", "layout", "digest"),
+    [
+        (0.1, False, torch.contiguous_format, "f2445b924123"),
+        (0.5, False, torch.channels_last, "4bbeb96e23a3"),
+        (0.999, False, torch.contiguous_format, "f4b230165bb4"),
+        (0.3, True, torch.contiguous_format, "8f729c3ea06f"),
+        (0.3, True, torch.channels_last, "8f729c3ea06f"),
+    ],
+)
+def test_a_seed_gives_the_mask_of_the_first_release(p, channelwise, layout, digest):
+    torch.manual_seed(2024)
+    x = torch.ones(9, 21, 19, 23).contiguous(memory_format=layout)
+    keep = act_dropout(x, "relu", p, channelwise=channelwise) != 0
+    assert hashlib.sha256(keep.contiguous().numpy()).hexdigest()[:12] == digest
 
 
 def kept(count, p, device):

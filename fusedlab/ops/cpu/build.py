@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import torch
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu import kernels
-from fusedlab.ops.cpu.simd import I64
-from fusedlab.ops.cpu.step import FLOATS, INTEGERS, LANES, Step
+from fusedlab.ops.cpu.job import Job
+from fusedlab.ops.cpu.simd import F64, I64
+from fusedlab.ops.cpu.step import LANES, Step
 from fusedlab.ops.recipe import RULES
 
-SIGNATURE = types.void(*[types.int64] * len(INTEGERS), *[types.float64] * len(FLOATS))
 _in_use: list[object] = []  # callers hold only addresses, so compiled code is never let go
 
 
@@ -33,36 +35,34 @@ def cached(decorator: Callable[..., Any], function: Callable[..., Any], name: st
 
 
 @functools.cache
-def kernel(direction: str, rule: str, dtype: str, noise: str) -> Any:
-    """A C function that runs a kernel over `count` contiguous elements, a multiple of LANES."""
-    variant = f"{direction}.{rule}.{dtype}.{noise}"
+def kernel(direction: str, rule: str, dtype: torch.dtype, noise: str) -> Any:
+    """A C function of a job's address. Operands are contiguous, and padded to whole steps."""
+    variant = f"{direction}.{rule}.{str(dtype).removeprefix('torch.')}.{noise}"
 
-    def loop(
-        source: int, target: int, saved: int, draws: int, bits: int,
-        first: int, count: int, seed: int, threshold: int,
-        scale: float, unscale: float, a: float, b: float,
-    ) -> None:  # fmt: skip
-        integers = (source, target, saved, draws, bits, first, count, seed, threshold)
-        _emit_loop(variant, integers, (scale, unscale, a, b))
+    def loop(job: int) -> None:
+        _emit_loop(variant, job)
 
-    return cached(functools.partial(numba.cfunc, SIGNATURE), loop, variant.replace(".", "_"))
+    return cached(functools.partial(numba.cfunc, "void(i8)"), loop, variant.replace(".", "_"))
 
 
 @intrinsic(prefer_literal=True)
-def _emit_loop(typing_context: Any, variant: Any, integers: Any, floats: Any) -> Any:
+def _emit_loop(typing_context: Any, variant: Any, job: Any) -> Any:
     direction, rule, dtype, noise = variant.literal_value.split(".")
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        numbers = [n for group in values[1:] for n in cgutils.unpack_tuple(builder, group)]
-        arguments = dict(zip(INTEGERS + FLOATS, numbers, strict=True))
-        with cgutils.for_range_slice(builder, I64(0), arguments["count"], I64(LANES)) as (at, _):
+        fields = [F64 if kind is float else I64 for kind in Job.__annotations__.values()]
+        record = builder.load(
+            builder.inttoptr(values[1], ir.LiteralStructType(fields).as_pointer())
+        )
+        arguments = {name: builder.extract_value(record, at) for at, name in enumerate(Job._fields)}
+        with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
             step = Step(builder, arguments, at, dtype, noise)
             if direction == "draws":
                 step.write_draws()
             else:
                 getattr(kernels, direction)(step, RULES[rule])
 
-    return types.void(variant, integers, floats), generate
+    return types.void(variant, job), generate
 
 
 @functools.cache

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,12 +11,10 @@ from torch import Tensor
 
 from fusedlab.ops.cpu import threads
 from fusedlab.ops.cpu.build import kernel
+from fusedlab.ops.cpu.job import Job, pack
 from fusedlab.ops.cpu.step import LANES
 from fusedlab.ops.layout import runs
 from fusedlab.ops.recipe import Recipe
-
-# The fields of walk.JOB: those that change with each call, then those that do not.
-_pack_operands, _pack_settings = struct.Struct("10q").pack, struct.Struct("4q4d").pack
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -30,73 +27,59 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def forward(
-    source: Tensor,
-    target: Tensor,
-    bits: Tensor | None,
-    seed: Tensor | None,
-    channels: list[int] | None,
-    recipe: Recipe,
-) -> None:
-    _run("forward", source, target, None, bits, seed, channels, recipe)
-
-
-def backward(
-    grad: Tensor,
-    target: Tensor,
-    saved: Tensor,
-    seed: Tensor | None,
-    channels: list[int] | None,
-    recipe: Recipe,
-) -> None:
-    if recipe.rule.saves == "bit":
-        _run("backward", grad, target, None, saved.contiguous(), seed, channels, recipe)
-    else:
-        _run("backward", grad, target, saved, None, seed, channels, recipe)
-
-
 def _run(
     direction: str,
     source: Tensor,
     target: Tensor,
     saved: Tensor | None,
-    bits: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
     recipe: Recipe,
 ) -> None:
-    addresses, layouts = [0] * 4, [0] * 4
-    alive = []  # the job holds only the addresses of these arrays
-    for operand, tensor in enumerate((source, target, saved)):
-        if tensor is not None:
-            addresses[operand] = tensor.data_ptr()
-            if not tensor.is_contiguous():
-                alive.append(_runs_array(tensor.shape, tensor.stride()))
-                layouts[operand] = alive[-1].ctypes.data
-    key, noise = (0, "none") if seed is None else (seed.item(), "element")
+    bits = None
+    if saved is not None and recipe.rule.saves == "bit":
+        bits, saved = saved.contiguous(), None
+    alive = {}  # the job holds only the addresses of these arrays
+    for name, tensor in (("source_runs", source), ("target_runs", target), ("saved_runs", saved)):
+        if tensor is not None and not tensor.is_contiguous():
+            alive[name] = _runs_array(tensor.shape, tensor.stride())
+    key, noise = (0, "none") if seed is None else (int(seed), "element")
     if seed is not None and channels is not None:
         noise = "channel"
-        alive += [_channel_draws(source.shape, channels, key), _runs_array(source.shape, channels)]
-        addresses[3], layouts[3] = alive[-2].ctypes.data, alive[-1].ctypes.data
-    operands = _pack_operands(*addresses, *layouts, 0 if bits is None else bits.data_ptr(), key)
-    threads.run(operands + _settings(direction, recipe, source.dtype, noise), source.numel())
+        alive["draws"] = _channel_draws(source.shape, channels, key)
+        alive["draws_runs"] = _runs_array(source.shape, channels)
+    job = Job(
+        kernel=kernel(direction, recipe.rule_name, source.dtype, noise).address,
+        length=source.numel(),
+        source=source.data_ptr(),
+        target=target.data_ptr(),
+        saved=0 if saved is None else saved.data_ptr(),
+        bits=0 if bits is None else bits.data_ptr(),
+        item_size=source.itemsize,
+        writes_bits=direction == "forward",
+        seed=key,
+        threshold=recipe.threshold,
+        scale=recipe.scale,
+        unscale=recipe.unscale,
+        a=recipe.a,
+        b=recipe.b,
+        **{name: array.ctypes.data for name, array in alive.items()},
+    )
+    threads.run(pack(*job), job.length)
 
 
-@functools.lru_cache(maxsize=256)
-def _settings(direction: str, recipe: Recipe, dtype: torch.dtype, noise: str) -> bytes:
-    code = kernel(direction, recipe.rule_name, str(dtype).removeprefix("torch."), noise).address
-    integers = (code, dtype.itemsize, direction == "forward", recipe.threshold)
-    return _pack_settings(*integers, recipe.scale, recipe.unscale, recipe.a, recipe.b)
+forward, backward = functools.partial(_run, "forward"), functools.partial(_run, "backward")
 
 
 def _runs_array(shape: torch.Size, strides: Sequence[int]) -> np.ndarray:
     return np.array([*runs(shape, tuple(strides)), (0, 0)], dtype=np.int64)
 
 
-def _channel_draws(shape: torch.Size, channels: list[int], key: float) -> np.ndarray:
+def _channel_draws(shape: torch.Size, channels: list[int], key: int) -> np.ndarray:
     """16 random bits for each channel of each sample."""
     count = math.prod(size for size, stride in zip(shape, channels, strict=True) if stride)
     draws = np.empty(count + LANES, dtype=np.uint16)
-    fill = kernel("draws", "", "float32", "element").ctypes
-    fill(0, draws.ctypes.data, 0, 0, 0, 0, count, key, 0, 0.0, 0.0, 0.0, 0.0)
+    fill = kernel("draws", "", torch.float32, "element")
+    job = np.frombuffer(pack(*Job(fill.address, count, draws.ctypes.data, seed=key)))
+    fill.ctypes(job.ctypes.data)
     return draws

@@ -13,8 +13,8 @@ from fusedlab.ops.cpu.simd import I64
 
 @intrinsic
 def pointer(typing_context: Any, address: Any, kind: Any) -> Any:
-    """An address as a pointer to a NumPy scalar type."""
-    result = types.CPointer(kind.instance_type)
+    """An address as a pointer to a NumPy scalar or record type."""
+    result = types.CPointer(kind.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.inttoptr(values[0], context.get_value_type(result))

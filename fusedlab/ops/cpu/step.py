@@ -11,10 +11,6 @@ from fusedlab.ops.philox import random_words
 LANES = 64
 AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
 
-# A kernel's arguments. The first five are addresses, and `first` numbers the element at them.
-INTEGERS = ("source", "target", "saved", "draws", "bits", "first", "count", "seed", "threshold")
-FLOATS = ("scale", "unscale", "a", "b")
-
 _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
 
 
@@ -24,7 +20,9 @@ class Step:
     def __init__(self, builder: Any, arguments: dict[str, Any], at: Any, dtype: str, noise: str):
         self._builder, self._arguments, self._at = builder, arguments, at
         self._dtype, self._noise = dtype, noise
-        numbers = [splat(builder, arguments[name], LANES) for name in FLOATS]
+        numbers = [
+            splat(builder, arguments[name], LANES) for name in ("scale", "unscale", "a", "b")
+        ]
         if dtype != "float64":
             numbers = [number.convert("fptrunc", F32) for number in numbers]
         self.scale, self.unscale, self.a, self.b = numbers

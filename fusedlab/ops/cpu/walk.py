@@ -14,20 +14,13 @@ from numba import types
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu.build import cached
+from fusedlab.ops.cpu.job import RECORD
 from fusedlab.ops.cpu.memory import copy, pointer, stack_words
 from fusedlab.ops.cpu.step import LANES
 
 BLOCK = 1024  # elements; all the buffers together fit in the L1 cache
-BUFFER_WORDS = 4 * BLOCK
-SOURCE, TARGET, SAVED, DRAWS = range(4)
-
-# One call, as `launch.py` packs it. An operand has an address (0 if absent) and the address of
-# its runs (0 if it is contiguous): size, stride, size, stride, ... innermost first, then a 0.
-JOB = np.dtype(
-    [("addresses", "i8", 4), ("runs", "i8", 4)]
-    + [(name, "i8") for name in ("bits", "seed", "kernel", "item_size", "writes_bits", "threshold")]
-    + [(name, "f8") for name in ("scale", "unscale", "a", "b")]
-)
+JOB_WORDS = RECORD.itemsize // 8
+FILL, LEAVE, EMPTY = range(3)
 _inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
@@ -59,21 +52,18 @@ def _locate(runs: int, index: int) -> tuple[int, int, int]:
 
 
 @_inner
-def _stage(job: Any, operand: int, first: int, count: int, buffers: int, done: bool) -> int:
-    """Return where the kernel finds a block. Fill an input's buffer, or empty the target's."""
-    address, runs = job.addresses[operand], job.runs[operand]
+def _stage(address: int, runs: int, size: int, block: Any, buffer: int, move: int) -> int:
+    """Where the kernel finds an operand's block. Fill or empty the buffer, as `move` says."""
     if address == 0:
         return 0
-    size = 2 if operand == DRAWS else job.item_size
-    offset, left, stride = _locate(runs, first)
-    if stride == 1 and left >= count and count % LANES == 0:
+    offset, left, stride = _locate(runs, block.first)
+    if stride == 1 and left >= block.length and block.length % LANES == 0:
         return address + offset * size
-    buffer = buffers + operand * BLOCK * 8
     moved = 0
-    while moved < count and (done or operand != TARGET):
-        offset, left, stride = _locate(runs, first + moved)
-        left = min(left, count - moved)
-        if done:
+    while moved < block.length and move != LEAVE:
+        offset, left, stride = _locate(runs, block.first + moved)
+        left = min(left, block.length - moved)
+        if move == EMPTY:
             copy(address + offset * size, stride, buffer + moved * size, 1, left, size)
         else:
             copy(buffer + moved * size, 1, address + offset * size, stride, left, size)
@@ -81,32 +71,31 @@ def _stage(job: Any, operand: int, first: int, count: int, buffers: int, done: b
     return buffer
 
 
-def _walk(jobs: Any, first: int, end: int) -> None:
-    job = numba.carray(jobs, 1)[0]
-    buffers, spare_bits = stack_words(BUFFER_WORDS), stack_words(1)
-    dense = (job.runs[SOURCE] | job.runs[TARGET] | job.runs[SAVED] | job.runs[DRAWS]) == 0
-    at = pointer(stack_words(4), np.int64)
+def _walk(address: int, first: int, end: int) -> None:
+    block_address, spare_bits = stack_words(JOB_WORDS), stack_words(1)
+    copy(block_address, 1, address, 1, JOB_WORDS, 8)  # a block is a short, contiguous job
+    job = numba.carray(pointer(address, RECORD), 1)[0]
+    block = numba.carray(pointer(block_address, RECORD), 1)[0]
+    source, target = stack_words(BLOCK), stack_words(BLOCK)
+    saved, draws, size = stack_words(BLOCK), stack_words(BLOCK), job.item_size
+    dense = (job.source_runs | job.target_runs | job.saved_runs | job.draws_runs) == 0
     while first < end:
         count = end - first if dense else min(BLOCK, end - first)
         if count > LANES:
             count -= count % LANES  # leaves the ragged end for a round of its own
-        for operand in range(4):
-            at[operand] = _stage(job, operand, first, count, buffers, False)
+        block.first, block.length = first, count
+        block.source = _stage(job.source, job.source_runs, size, block, source, FILL)
+        block.target = _stage(job.target, job.target_runs, size, block, target, LEAVE)
+        block.saved = _stage(job.saved, job.saved_runs, size, block, saved, FILL)
+        block.draws = _stage(job.draws, job.draws_runs, 2, block, draws, FILL)
         bits = job.bits + first // 8 if job.bits else 0
         ragged_bytes = (count + 7) // 8 if bits and count < LANES else 0
         real, spare = pointer(bits, np.uint8), pointer(spare_bits, np.uint8)
         for i in range(ragged_bytes):
             spare[i] = real[i]
-        places = (
-            at[SOURCE],
-            at[TARGET],
-            at[SAVED],
-            at[DRAWS],
-            spare_bits if ragged_bytes else bits,
-        )
-        numbers = (first, count, job.seed, job.threshold, job.scale, job.unscale, job.a, job.b)
-        call(job.kernel, places + numbers)
-        _stage(job, TARGET, first, count, buffers, True)
+        block.bits = spare_bits if ragged_bytes else bits
+        call(job.kernel, (block_address,))
+        _stage(job.target, job.target_runs, size, block, target, EMPTY)
         for i in range(ragged_bytes * job.writes_bits):
             real[i] = spare[i]
         first += count
@@ -115,5 +104,5 @@ def _walk(jobs: Any, first: int, end: int) -> None:
 @functools.cache
 def walker() -> Any:
     """A C function of a job's address and the range of elements to do."""
-    signature = types.void(types.CPointer(numba.from_dtype(JOB)), types.int64, types.int64)
-    return cached(functools.partial(numba.cfunc, signature, error_model="numpy"), _walk, "walk")
+    decorator = functools.partial(numba.cfunc, "void(i8, i8, i8)", error_model="numpy")
+    return cached(decorator, _walk, "walk")

@@ -19,15 +19,15 @@ def offsets(index: tl.tensor, runs: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def draws(seed: tl.tensor, row: tl.tensor, lane: tl.tensor, channels: tl.tuple) -> tl.tensor:
-    """16 random bits for each element 8 * row + lane."""
+def draws(seed: tl.tensor, row: tl.tensor, column: tl.tensor, channels: tl.tuple) -> tl.tensor:
+    """16 random bits for each element 8 * row + column."""
     if channels is not None:
-        channel = offsets(row * 8 + lane, channels)
-        row, lane = channel // 8, (channel % 8).to(tl.int32)
+        channel = offsets(row * 8 + column, channels)
+        row, column = channel // 8, (channel % 8).to(tl.int32)
     low, high = row.to(tl.uint32), (row >> 32).to(tl.uint32)
     w0, w1, w2, w3 = tl.philox(tl.load(seed), low, high, low * 0, low * 0, ROUNDS)
-    word = tl.where(lane < 4, tl.where(lane < 2, w0, w1), tl.where(lane < 6, w2, w3))
-    return tl.where(lane % 2 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
+    word = tl.where(column < 4, tl.where(column < 2, w0, w1), tl.where(column < 6, w2, w3))
+    return tl.where(column % 2 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
 
 
 @triton.jit

@@ -27,18 +27,18 @@ def forward_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     first_row = tl.program_id(0).to(tl.int64) * ROWS  # 64 bits, for more than 2**31 elements
-    row, lane = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
-    index, whole = row * 8 + lane, (first_row + ROWS) * 8 <= count
+    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
+    index, whole = row * 8 + column, (first_row + ROWS) * 8 <= count
 
     x = read(source, source_runs, index, count, whole)
     a, b = tl.full((), a, x.dtype), tl.full((), b, x.dtype)
     y = VALUE(x, a, b) * tl.full((), scale, x.dtype)
     keep = tl.full((ROWS, 8), True, tl.int1)
     if seed is not None:
-        keep = draws(seed, row, lane, channels) >= threshold
+        keep = draws(seed, row, column, channels) >= threshold
     write(target, target_runs, index, count, whole, tl.where(keep, y, 0.0))
     if bits is not None:
-        byte = tl.sum(tl.where(BIT(x, a, b) & keep, 1 << lane, 0), axis=1, keep_dims=True)
+        byte = tl.sum(tl.where(BIT(x, a, b) & keep, 1 << column, 0), axis=1, keep_dims=True)
         tl.store(bits + row, byte.to(tl.uint8), mask=row * 8 < count)
 
 
@@ -62,12 +62,12 @@ def backward_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     first_row = tl.program_id(0).to(tl.int64) * ROWS
-    row, lane = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
-    index, whole = row * 8 + lane, (first_row + ROWS) * 8 <= count
+    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
+    index, whole = row * 8 + column, (first_row + ROWS) * 8 <= count
 
     if saved_runs is None:
         byte = tl.load(saved + row, mask=row * 8 < count, other=0)
-        kept = (byte.to(tl.int32) & (1 << lane)) != 0
+        kept = (byte.to(tl.int32) & (1 << column)) != 0
     else:
         kept = read(saved, saved_runs, index, count, whole)
         kept *= tl.full((), unscale, kept.dtype)
@@ -75,5 +75,5 @@ def backward_kernel(
     a, b = tl.full((), a, g.dtype), tl.full((), b, g.dtype)
     result = GRADIENT(g * tl.full((), scale, g.dtype), kept, a, b)
     if seed is not None:
-        result = tl.where(draws(seed, row, lane, channels) >= threshold, result, 0.0)
+        result = tl.where(draws(seed, row, column, channels) >= threshold, result, 0.0)
     write(target, target_runs, index, count, whole, result)

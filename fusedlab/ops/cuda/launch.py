@@ -28,49 +28,31 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def forward(
+def _run(
+    direction: str,
     source: Tensor,
     target: Tensor,
-    bits: Tensor | None,
+    saved: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
     recipe: Recipe,
 ) -> None:
-    rule = recipe.rule
-    numbers = (recipe.threshold, recipe.scale, recipe.a, recipe.b)
-    formulas = (_jit(rule.value), rule.bit and _jit(rule.bit))
-    _launch(forward_kernel, source, target, (bits,), seed, channels, numbers + formulas)
-
-
-def backward(
-    grad: Tensor,
-    target: Tensor,
-    saved: Tensor,
-    seed: Tensor | None,
-    channels: list[int] | None,
-    recipe: Recipe,
-) -> None:
-    rule = recipe.rule
-    kept = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved)
-    rest = (recipe.threshold, recipe.scale, recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
-    _launch(backward_kernel, grad, target, kept, seed, channels, rest)
-
-
-def _launch(
-    kernel: Any,
-    source: Tensor,
-    target: Tensor,
-    saved: tuple[object, ...],
-    seed: Tensor | None,
-    channels: list[int] | None,
-    rest: tuple[object, ...],
-) -> None:
-    count = source.numel()
+    rule, count = recipe.rule, source.numel()
+    operands = (*_operand(source), *_operand(target))
     channel_runs = None if channels is None else _flat_runs(source.shape, channels)
-    arguments = (*_operand(source), *_operand(target), *saved, seed, channel_runs, count, *rest)
-    blocks = (count + 8 * ROWS - 1) // (8 * ROWS)
+    dropout = (seed, channel_runs, count, recipe.threshold, recipe.scale)
+    grid = ((count + 8 * ROWS - 1) // (8 * ROWS),)
     with torch.cuda.device(source.get_device()):
-        kernel[(blocks,)](*arguments, ROWS, num_warps=WARPS)
+        if direction == "forward":
+            activation = (recipe.a, recipe.b, _jit(rule.value), rule.bit and _jit(rule.bit))
+            forward_kernel[grid](*operands, saved, *dropout, *activation, ROWS, num_warps=WARPS)
+        elif saved is not None:
+            kept = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved)
+            gradient = (recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
+            backward_kernel[grid](*operands, *kept, *dropout, *gradient, ROWS, num_warps=WARPS)
+
+
+forward, backward = functools.partial(_run, "forward"), functools.partial(_run, "backward")
 
 
 def _operand(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
