@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import fusedlab
 from fusedlab.faults.display.timeline import draw_timeline
-from fusedlab.lab.blocks import Verdict
+from fusedlab.lab.blocks import Verdict, as_blocks
 from fusedlab.lab.render import still
 
 
@@ -21,5 +21,5 @@ def step() -> None:
 if __name__ == "__main__":
     report = fusedlab.explain(step)
     timeline = draw_timeline(report.timeline, report.findings[0])
-    bundle, _ = still([Verdict(report.verdict, False), timeline])
+    bundle, _ = still(as_blocks([Verdict(report.verdict, False), timeline]))
     (Path(__file__).parents[1] / "docs" / "timeline.png").write_bytes(bundle["image/png"])

@@ -70,3 +70,11 @@ def listing(lines: Sequence[str], current: int) -> Drawing:
         colour = GREY if at > current else Text.colour
         drawing.add(Text(26, 20 * at + 13, line, 12, colour, mono=True))
     return drawing
+
+
+def paragraph(lines: Sequence[str], left: float = 2, mono: bool = False) -> Drawing:
+    size = 11.5 if mono else 13
+    width = size * MONO_WIDTH * min(max(map(len, lines), default=0), 130) + 8 if mono else 700
+    drawing = Drawing(width, 18 * len(lines) + 10, "")
+    drawing.add(*(Text(left, 14 + 18 * at, line, size, mono=mono) for at, line in enumerate(lines)))
+    return drawing

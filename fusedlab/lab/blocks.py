@@ -1,16 +1,27 @@
-"""What a panel can show. A plain string is a remark, which tests do not compare."""
+"""What a panel can show: each thing as live HTML, and as a drawing for the still picture."""
 
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from html import escape
 
 from torch import Tensor
 
-from fusedlab.draw.drawing import Drawing
-from fusedlab.draw.grids import ValueRow, value_rows
-from fusedlab.draw.tables import Cell
+from fusedlab.draw.drawing import Box, Drawing, Text
+from fusedlab.draw.grids import ValueRow, paragraph, value_rows
+from fusedlab.draw.html import preformatted_html, prose_html, verdict_html
+from fusedlab.draw.palette import MARKS
+from fusedlab.draw.tables import Cell, html_table, text_table
 from fusedlab.memory.measure import Comparison
 
 MAX_VALUES = 8
+_CHARACTERS = 104
+
+
+@dataclass(frozen=True)
+class Content:
+    html: str
+    picture: Drawing | None
 
 
 @dataclass(frozen=True)
@@ -18,27 +29,19 @@ class Verdict:
     text: str
     good: bool | None
 
+    @property
+    def html(self) -> str:
+        return verdict_html(self.text, self.good)
 
-@dataclass(frozen=True)
-class Table:
-    columns: Sequence[str]
-    rows: Sequence[Sequence[Cell]]
-
-
-@dataclass(frozen=True)
-class Code:
-    text: str
-
-
-@dataclass(frozen=True)
-class Folded:
-    """Detail that the reader opens. A still picture leaves it out."""
-
-    title: str
-    html: str
+    @property
+    def picture(self) -> Drawing:
+        (colour, mark), drawing = MARKS[self.good], _prose(self.text, left=28)
+        shade = Box(0, 0, drawing.width, drawing.height, colour, opacity=0.12)
+        drawing.add(shade, Text(8, 14, mark, 14, colour, bold=True))
+        return drawing
 
 
-Block = Verdict | Table | Code | Folded | Drawing | str
+Block = Verdict | Content
 
 
 def verdict(text: str, good: bool | None = None) -> Verdict:
@@ -46,12 +49,19 @@ def verdict(text: str, good: bool | None = None) -> Verdict:
     return Verdict(text, good if good is None else bool(good))
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
-    return Table(columns, list(rows))
+def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Content:
+    rows = list(rows)
+    return Content(html_table(columns, rows), code(text_table(columns, rows)).picture)
 
 
-def code(text: str) -> Code:
-    return Code(text.rstrip())
+def code(text: str) -> Content:
+    return Content(preformatted_html(text.rstrip()), paragraph(text.splitlines(), mono=True))
+
+
+def folded(title: str, html: str) -> Content:
+    """Detail that the reader opens. A still picture leaves it out."""
+    summary = f'<summary style="cursor:pointer">{escape(title)}</summary>'
+    return Content(f"<details>{summary}{html}</details>", None)
 
 
 def values(tensors: Mapping[str, Tensor]) -> Drawing:
@@ -64,11 +74,20 @@ def first_values(tensor: Tensor) -> list[float]:
 
 
 def as_blocks(result: object) -> list[Block]:
-    """What a lesson's function returned: nothing, a block, or any nesting of blocks."""
-    if isinstance(result, (tuple, list)):
-        return [block for item in result for block in as_blocks(item)]
-    if isinstance(result, Comparison):
-        return [result.drawing()]
-    if result is None:
-        return []
-    return [result if isinstance(result, Block) else Code(repr(result))]
+    """What a lesson's function returned: nothing, a thing to show, or any nesting of those."""
+    match result:
+        case tuple() | list() | None:
+            return [block for item in result or () for block in as_blocks(item)]
+        case Verdict() | Content():
+            return [result]
+        case str():
+            return [Content(f'<p style="margin:4px 0">{prose_html(result)}</p>', _prose(result))]
+        case Drawing():
+            return [Content(result.svg(), result)]
+        case Comparison():
+            return as_blocks(result.drawing())
+    return [code(repr(result))]
+
+
+def _prose(text: str, left: float = 2) -> Drawing:
+    return paragraph(textwrap.wrap(text.replace("`", ""), _CHARACTERS), left)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from fusedlab.lab.blocks import Block, Verdict
+from fusedlab.lab.blocks import Block, Verdict, as_blocks
 from fusedlab.lab.controls import Control
 from fusedlab.lab.outcomes import outcome
 from fusedlab.lab.panels import Function, Panel, labelled
@@ -59,7 +59,7 @@ def predict(*, reference: Function | None = None) -> Callable[[Function], Panel]
             result = outcome(function, reference)
             is_right = result.kind == your_guess
             reply = "Your guess was right." if is_right else "That is not what happens."
-            return [reply, *result.blocks]
+            return as_blocks([reply, result.blocks])
 
         return Panel(body, {"your_guess": _GUESSES}, function).open()
 

@@ -3,20 +3,18 @@
 import re
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusedlab.draw.charts import curves
-from fusedlab.draw.html import preformatted_html
 from fusedlab.faults.data import Step
 from fusedlab.faults.display.findings import finding_html
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
 from fusedlab.faults.explain import explain
-from fusedlab.lab.blocks import Block, Folded, Verdict, as_blocks
+from fusedlab.lab.blocks import Block, Verdict, as_blocks, code, folded
 from fusedlab.lab.panels import seeded
 from fusedlab.observe import graph, internals
 from fusedlab.observe.places import Owner, owner_of
@@ -26,8 +24,7 @@ Kind = Literal["right", "error", "wrong"]
 _PLOTTED = 64
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     kind: Kind
     blocks: list[Block]
 
@@ -35,10 +32,8 @@ class Outcome:
 def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
     """Whether a gradient agrees with one that is known to be right."""
     if got is None or right is None or got.shape != right.shape:
-        is_same = got is right
-        return Verdict(
-            "Neither run has a gradient." if is_same else "The gradient is missing.", is_same
-        )
+        text = "Neither run has a gradient." if got is right else "The gradient is missing."
+        return Verdict(text, got is right)
     tolerance = 1e-5 + 8 * torch.finfo(got.dtype).eps
     wrong = int((~torch.isclose(got, right.to(got), tolerance, 1e-6, equal_nan=True)).sum())
     if wrong:
@@ -64,13 +59,11 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         report = explain(attempt)
     graph.break_cycles(left_behind, first_node)
     finding = report.findings[0] if report.findings else None
-    pictures: list[Block] = [draw_timeline(report.timeline, finding)] * bool(report.timeline.events)
+    pictures = as_blocks(draw_timeline(report.timeline, finding)) * bool(report.timeline.events)
     if finding:
-        pictures.append(Folded("Why, and how to fix it", finding_html(finding)))
+        pictures.append(folded("Why, and how to fix it", finding_html(finding)))
     if report.error is not None:
-        trace = Folded(
-            "The error as Python shows it", preformatted_html(without_our_frames(report.error))
-        )
+        trace = folded("The error as Python shows it", code(without_our_frames(report.error)).html)
         is_explained = finding and finding.kind != "silent"
         text = report.verdict if is_explained else _raised(report.error)
         return Outcome("error", [Verdict(text, False), *pictures, trace])
@@ -78,16 +71,13 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
     blocks = _against(reference, returned[0]) if reference else as_blocks(returned[0])
     checks = [block for block in blocks if isinstance(block, Verdict)]
     rest = [*pictures, *(block for block in blocks if not isinstance(block, Verdict))]
-    is_wrong = any(check.good is False for check in checks)
-    if finding and checks and not is_wrong:
+    wrong = [check.text for check in checks if check.good is False]
+    if finding and checks and not wrong:
         luck = headline(finding).replace("Silently wrong", "Right by luck")
         return Outcome("right", [Verdict(luck, None), *rest])
-    if finding:
-        return Outcome(
-            "wrong", [Verdict(" ".join([report.verdict, *_texts(checks)]), False), *rest]
-        )
-    if is_wrong:
-        return Outcome("wrong", [Verdict(" ".join(["No error.", *_texts(checks)]), False), *rest])
+    if finding or wrong:
+        text = " ".join([report.verdict if finding else "No error.", *wrong])
+        return Outcome("wrong", [Verdict(text, False), *rest])
     if not checks and not any(event.kind is Step.BACKWARD for event in report.timeline.events):
         checks = [Verdict("It ran, but never called backward.", None)]
     fine = Verdict("Works: nothing that backward needs was changed.", True)
@@ -107,7 +97,7 @@ def _against(reference: Callable[[], object], result: object) -> list[Block]:
     lines = {"right": twin.grad.flatten()[:_PLOTTED]}
     lines["this run" if check.good else "wrong: this run"] = leaf.grad.flatten()[:_PLOTTED]
     x = twin[:_PLOTTED] if is_ramp else range(len(lines["right"]))
-    return [check, curves(x, lines, "x" if is_ramp else "element", "gradient")]
+    return as_blocks([check, curves(x, lines, "x" if is_ramp else "element", "gradient")])
 
 
 def _leaves(result: object) -> list[Tensor]:
@@ -115,10 +105,6 @@ def _leaves(result: object) -> list[Tensor]:
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError("to compare gradients with a reference, return the leaf tensors")
     return leaves
-
-
-def _texts(verdicts: list[Verdict]) -> list[str]:
-    return [verdict.text for verdict in verdicts if verdict.good is False]
 
 
 def _raised(error: BaseException) -> str:

@@ -10,7 +10,7 @@ import ipywidgets as widgets
 import torch
 from IPython.display import display
 
-from fusedlab.lab.blocks import Block, Code, Verdict, as_blocks
+from fusedlab.lab.blocks import Block, Verdict, as_blocks, code
 from fusedlab.lab.controls import Control
 from fusedlab.lab.render import live_html, still, verdict_text
 from fusedlab.observe.tracebacks import without_our_frames
@@ -75,7 +75,7 @@ class Panel:
             waiting.close()
         shown = [c for c in self._controls.values() if not c.is_fixed]
         caption = ",   ".join(f"{c.widget.description} = {c.widget.value}" for c in shown)
-        data, metadata = still([caption, *self._blocks] if caption else self._blocks)
+        data, metadata = still(as_blocks([caption or None, self._blocks]))
         display(data | {_VIEW: self._box._repr_mimebundle_()[_VIEW]}, metadata=metadata, raw=True)
         return self
 
@@ -93,7 +93,7 @@ class Panel:
                 blocks = as_blocks(shown) or blocks
                 if shown and self._is_long:
                     draw(blocks)
-        return blocks + [Code(text) for text in [printed.getvalue().rstrip()] if text]
+        return blocks + [code(text) for text in [printed.getvalue().rstrip()] if text]
 
     def _redraw(self, _: object = None) -> None:
         self._button.disabled, self._progress.value, self._failure = True, 0.0, None
@@ -102,12 +102,12 @@ class Panel:
         except Exception as error:  # Jupyter would hide it, and leave the last result standing
             self._failure = without_our_frames(error)
             headline = f"This panel's code raised {type(error).__name__}."
-            self._draw([Verdict(headline, False), Code(self._failure)])
+            self._draw([Verdict(headline, False), code(self._failure)])
         finally:
             self._button.disabled = False
 
     def _draw(self, blocks: list[Block]) -> None:
-        self._blocks = blocks or ["The function returned nothing to show."]
+        self._blocks = blocks or as_blocks("The function returned nothing to show.")
         self._output.value = live_html(self._blocks) + _STYLE
 
     def _mark_stale(self, _: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fusedlab.draw.grids import ValueRow, listing, value_rows
-from fusedlab.lab.blocks import Block, Verdict, first_values
+from fusedlab.lab.blocks import Verdict, first_values
 from fusedlab.lab.panels import Function, Panel, seeded
 from fusedlab.observe import graph, internals
 
@@ -34,7 +34,7 @@ def stepper(function: Function) -> Panel:
     with seeded():
         steps = _Walk().through(function)
 
-    def body(step: int = len(steps)) -> list[Block]:
+    def body(step: int = len(steps)) -> object:
         now = steps[step - 1]
         return [now.verdict, listing([s.source for s in steps], step - 1), value_rows(now.rows)]
 
