@@ -6,7 +6,7 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from fusedlab.faults.display.findings import finding_html, finding_text
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
 from fusedlab.faults.recorder import Recorder
+from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.tracebacks import without_our_frames
 
 FORMAT_VERSION = 1
@@ -117,7 +118,7 @@ def watch() -> AbstractContextManager[Explanation]:
     return _watching(sys._getframe(1))
 
 
-@contextmanager
+@interrupt_safe
 def _watching(root: FrameType) -> Iterator[Explanation]:
     report = Explanation()
     try:
@@ -131,7 +132,7 @@ def _watching(root: FrameType) -> Iterator[Explanation]:
         logging.getLogger("fusedlab").warning("%s", report)
 
 
-@contextmanager
+@interrupt_safe
 def recording(report: Explanation, root: FrameType) -> Iterator[None]:
     """Fill in the report when the block ends, however it ends. Callers of `root` are left out."""
     recorder = Recorder(root)

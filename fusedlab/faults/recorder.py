@@ -6,7 +6,6 @@ An event flows one way: from here into the ledger, which the judge only reads, a
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -26,6 +25,7 @@ from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Observer, Op, tensors_in
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.internals import Node, never_compiled
+from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.patches import observing
 from fusedlab.observe.places import Locator, Place
 
@@ -61,7 +61,7 @@ class Recorder(Observer):
         self._gradients: weakref.WeakSet[Account] = weakref.WeakSet()
         self._checkpoint_inputs: weakref.WeakKeyDictionary[Any, Save] = weakref.WeakKeyDictionary()
 
-    @contextmanager
+    @interrupt_safe
     def recording(self) -> Iterator[None]:
         if not self.interceptor.tell(internals.shows_saved_tensors):
             self.interceptor.cannot_see("what nodes save, because this PyTorch does not show it")

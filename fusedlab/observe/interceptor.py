@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fusedlab.observe import internals
+from fusedlab.observe import internals, interrupts
 from fusedlab.observe.calls import Call, Observer, op_name, tensors_in
 from fusedlab.observe.internals import never_compiled
 
@@ -66,6 +66,7 @@ class Interceptor(TorchFunctionMode):
             waiting.interceptors = outer
 
     @never_compiled(nor_callees=False)
+    @interrupts.holds_interrupts
     def run(self, call: Call) -> Any:
         self.tell(self.observer.before, call)
         try:
@@ -74,9 +75,11 @@ class Interceptor(TorchFunctionMode):
             self.tell(self.observer.failed, call, error)
             raise
         self.tell(self.observer.after, call, result)
+        interrupts.deliver()
         return result
 
     @never_compiled(nor_callees=True)
+    @interrupts.holds_interrupts
     def tell(self, method: Callable[..., Any], *args: Any) -> Any:
         """Run some of the observer's code where it can neither be seen nor do harm."""
         if not self.active:

@@ -126,8 +126,10 @@ def has_saved_tensor_hooks() -> bool:
 
 def mode_stack() -> list[Any]:
     """This thread's function modes that would see a call now, outermost first."""
-    if not _C._is_torch_function_mode_enabled():
-        return []
+    return _function_modes() if _C._is_torch_function_mode_enabled() else []
+
+
+def _function_modes() -> list[Any]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 
 
@@ -175,3 +177,20 @@ def pop_saved_tensor_hooks() -> None:
 
 def map_tensors(function: Callable[[Tensor], Tensor], nest: Any) -> Any:
     return torch.utils._pytree.tree_map_only(Tensor, function, nest)
+
+
+def thread_state_restorer() -> Callable[[], None]:
+    """A function that puts this thread's modes, hooks and grad mode back as they are now."""
+    top_hooks = _C._autograd._top_saved_tensors_default_hooks
+    modes, hooks = _function_modes(), top_hooks(True)
+    depth, records = _C._len_torch_dispatch_stack(), torch.is_grad_enabled()
+
+    def restore() -> None:
+        while _C._len_torch_dispatch_stack() > depth:
+            _C._pop_torch_dispatch_stack(None)
+        while top_hooks(True) not in (hooks, None):
+            _C._autograd._pop_saved_tensors_default_hooks()
+        swap_mode_stack(lambda _: modes)
+        torch.set_grad_enabled(records)
+
+    return restore

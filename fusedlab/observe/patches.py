@@ -4,7 +4,7 @@ import inspect
 import pkgutil
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from fusedlab.observe import internals, wrappers
 from fusedlab.observe.calls import Op
 from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.interrupts import interrupt_safe
 
 _FUNCTION, _C = "torch.autograd.function", "torch:_C._autograd"
 _as_op = partial(partial, wrappers.as_one_op)
@@ -46,7 +47,7 @@ _undo = ExitStack()
 _unseen: list[str] = []
 
 
-@contextmanager
+@interrupt_safe
 def observing(interceptor: Interceptor) -> Iterator[None]:
     """Show the interceptor what this thread does, and what the threads that it starts do."""
     try:

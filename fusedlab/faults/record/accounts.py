@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage, nn
 from fusedlab.faults.data import Alias, Event
 from fusedlab.faults.record.fingerprint import Region, checksum
 from fusedlab.observe import internals
+from fusedlab.observe.interrupts import holds_interrupts
 from fusedlab.observe.places import Place, attribute_name
 from fusedlab.observe.syntax import assigned_name, callee_at
 
@@ -52,6 +53,7 @@ class Save:
     bumped_by: Write | None = None
     changed_by: Write | None = None
 
+    @holds_interrupts  # or Python would swallow it
     def __del__(self) -> None:
         self.account.release(self)
 

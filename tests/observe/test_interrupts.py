@@ -1,0 +1,88 @@
+"""Ctrl-C at each function call in turn, which is where Python looks for a signal."""
+
+import signal
+import sys
+import threading
+
+import pytest
+import torch
+
+import fusedlab
+from fusedlab.observe import internals
+
+
+def step():
+    x = torch.ones(4, requires_grad=True)
+    with torch.no_grad():
+        x.mul_(2)
+    with torch.autograd.graph.save_on_cpu():
+        y = x.exp()
+    y.tanh().sum().backward()
+
+
+def watched():
+    with fusedlab.watch():
+        step()
+
+
+def state():
+    return (
+        internals.mode_stack(),
+        internals.has_saved_tensor_hooks(),
+        torch._C._len_torch_dispatch_stack(),
+        torch.is_grad_enabled(),
+        torch.autograd._profiler_enabled(),
+        type(torch.ones(1)),
+        (threading.Thread.start, torch.autograd._engine_run_backward),
+        signal.getsignal(signal.SIGINT),
+    )
+
+
+def interrupted(run, at_call):
+    """Whether the run got as far as that call, and whether the interrupt came out of it."""
+    calls = 0
+
+    def count(frame, event, _):
+        nonlocal calls
+        calls += event == "call"
+        if calls == at_call:
+            sys.setprofile(None)
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+
+    try:
+        sys.setprofile(count)
+        run()
+        sys.setprofile(None)
+    except KeyboardInterrupt:
+        return calls, True
+    return calls, False
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+TOOLS = {"explain": lambda: fusedlab.explain(step), "watch": watched}
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("run", TOOLS.values(), ids=TOOLS)
+def test_an_interrupt_at_any_moment_leaves_pytorch_as_it_was(run):
+    run()
+    before, (total, _) = state(), interrupted(run, -1)
+    moments, delivered = range(1, total, 1 + total // 150), 0
+    for moment in moments:
+        delivered += interrupted(run, moment)[1]
+        assert state() == before, moment
+    assert delivered >= 0.95 * len(
+        moments
+    )  # Python itself drops one in a weak reference's callback
+    assert fusedlab.explain(step).verdict == "No in-place fault found."
+
+
+def test_a_script_keeps_a_handler_of_its_own():
+    fusedlab.explain(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
