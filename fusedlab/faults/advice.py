@@ -99,7 +99,8 @@ def why_needed(node: str | None, slot: str | None) -> str:
 
 
 def fix_for(finding: Finding) -> str:
-    op, node = finding.written_by or "", node_at(finding.written_at)
+    place = finding.written_at
+    op, node = finding.written_by or "", node_at(place and place.innermost)
     if finding.cause is Cause.AUGMENTED_ASSIGNMENT and isinstance(node, ast.AugAssign):
         name, value = map(ast.unparse, (node.target, ast.BinOp(node.target, node.op, node.value)))
         return f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."

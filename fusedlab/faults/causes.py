@@ -21,7 +21,7 @@ _TAKES_INPLACE = re.compile(r"elu|dropout|silu|mish|hard|threshold")
 
 
 def cause_of_write(finding: Finding) -> Cause:
-    op, place = finding.written_by or "", finding.written_at
+    op, place = finding.written_by or "", finding.written_at and finding.written_at.innermost
     if op in _BY_OP:
         return _BY_OP[op]
     through_data = op == Op.SET_DATA or any(alias.op == Op.DATA for alias in finding.aliases)

@@ -110,6 +110,7 @@ class Finding:
     aliases: tuple[Alias, ...] = ()
     earlier_iteration: bool = False
     count: int = 1
+    step: int = 1  # when it first came: one more than the optimizer steps before it
     save_event: int | None = None
     write_event: int | None = None
     events: tuple[Event, ...] = ()  # the timeline around it, which outlasts the timeline's cap

@@ -1,5 +1,6 @@
 """Turn a save and the write that spoiled it into a finding, and keep the list of them."""
 
+from collections.abc import Callable
 from itertools import islice
 
 from torch import Tensor
@@ -20,6 +21,7 @@ class Findings:
     """A fault that comes back in each iteration is one finding, with a count."""
 
     def __init__(self, ledger: Ledger) -> None:
+        self.on_new: Callable[[Finding], None] = lambda finding: None
         self._ledger = ledger
         self._found: dict[tuple[object, ...], Finding] = {}
         self._raised: tuple[int, str, Finding] | None = None  # not the error: it holds tensors
@@ -38,14 +40,16 @@ class Findings:
 
     def add(self, finding: Finding, *anchors: Event, error: BaseException | None = None) -> None:
         places = (finding.saved_at, finding.written_at)
-        lines = (place and (place.file, place.line) for place in places)
+        lines = (place and (place.innermost.file, place.innermost.line) for place in places)
         key = (finding.kind, finding.cause, finding.node, *lines)
         if key in self._found:
             self._found[key].count += 1
         elif error is not None or len(self._found) < MAX_FINDINGS:
             finding.fix = finding.fix or advice.fix_for(finding)
             finding.events = self._around(anchors)
+            finding.step = self._ledger.steps + 1
             self._found[key] = finding
+            self.on_new(finding)
         if error is not None:
             self._raised = (id(error), str(error), self._found[key])
 

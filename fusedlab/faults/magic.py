@@ -1,11 +1,13 @@
 """`%%explain`: run a notebook cell under the recorder, and show the report."""
 
 import sys
+import traceback
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from fusedlab.faults.explain import Explanation, recording
+from fusedlab.observe.places import cell_number
 
 
 def register(shell: Any) -> None:
@@ -15,7 +17,7 @@ def register(shell: Any) -> None:
             raise UsageError("%%explain takes no arguments")
         # The first line keeps the numbers as the editor shows them.
         source = "# %%explain\n" + shell.transform_cell(cell)
-        code = compile(source, shell.compile.cache(source, shell.execution_count), "exec")
+        code = compile(source, shell.compile.cache(source, _running_cell(shell)), "exec")
         report = Explanation()
         try:
             with recording(report, sys._getframe()):
@@ -26,3 +28,9 @@ def register(shell: Any) -> None:
         return report
 
     shell.register_magic_function(explain, "cell")
+
+
+def _running_cell(shell: Any) -> int:
+    """Not `shell.execution_count`, which some releases of IPython have moved on by now."""
+    numbers = (cell_number(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
+    return next((number for number in numbers if number is not None), shell.execution_count)

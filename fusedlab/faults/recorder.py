@@ -28,6 +28,7 @@ from fusedlab.observe.internals import Node, never_compiled
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.patches import observing
 from fusedlab.observe.places import Locator, Place
+from fusedlab.observe.steps import after_each_step
 
 # Calls that may write to an argument and leave its version counter alone.
 _MAY_WRITE_UNCOUNTED = re.compile(
@@ -66,7 +67,7 @@ class Recorder(Observer):
         if not self.interceptor.tell(internals.shows_saved_tensors):
             self.interceptor.cannot_see("what nodes save, because this PyTorch does not show it")
         try:
-            with observing(self.interceptor):
+            with observing(self.interceptor), after_each_step(lambda _: self.ledger.end_step()):
                 try:
                     yield
                 except RuntimeError as error:  # `ctx.saved_tensors` can raise outside any call

@@ -2,11 +2,10 @@
 
 import linecache
 import os
-import re
 import sys
 import sysconfig
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 from itertools import chain, islice, pairwise
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 from fusedlab.observe.internals import MODULE_CALL
 
 MAX_CALLERS = 8
-_CELL = re.compile(r"ipykernel_\d+|^<ipython-input|^<cell")
+_SITES = frozenset({"site-packages", "dist-packages"})
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,7 @@ class SourceLine:
     source: str
     columns: tuple[int, int] | None
     span: tuple[int, int, int, int] | None  # line, byte, end line, end byte, as `ast` counts
-
-    @property
-    def is_in_cell(self) -> bool:
-        return bool(_CELL.search(self.file))
+    cell: int | None = field(default=None, kw_only=True)  # the count that Jupyter shows beside it
 
 
 @dataclass(frozen=True, eq=False)  # a Locator makes each place once, so identity is equality
@@ -50,11 +46,35 @@ class Place(SourceLine):
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
+    @property
+    def innermost(self) -> SourceLine:
+        """The line that made the call, which is the one to blame."""
+        return self.library or self
+
 
 def where(line: SourceLine) -> str:
-    if line.is_in_cell:
-        return f"line {line.line}"
+    if line.cell is not None:
+        return f"line {line.line} of {short_name(line)}"
+    if owner_of(line.file) is Owner.LIBRARY:
+        return f"{short_name(line)}:{line.line}"
     return f"{line.file.removeprefix(os.getcwd() + os.sep)}:{line.line}"
+
+
+def short_name(line: SourceLine) -> str:
+    """Such as "cell [7]", "train.py" or "timm/layers/mlp.py": the same on every machine."""
+    if line.cell is not None:
+        return f"cell [{line.cell}]"
+    parts = Path(line.file).parts
+    start = max((at + 1 for at, part in enumerate(parts) if part in _SITES), default=-1)
+    return "/".join(parts[start:])
+
+
+def cell_number(file: str) -> int | None:
+    """The execution count of the notebook cell that IPython compiled under this name."""
+    ipython = sys.modules.get("IPython")
+    shell = ipython and ipython.get_ipython()
+    name = shell and shell.compile.format_code_name(file)  # such as ("Cell", "In[7]")
+    return int(name[1].strip("In[]")) if name else None
 
 
 class Owner(Enum):
@@ -76,7 +96,7 @@ def owner_of(file: str) -> Owner:
         return Owner.OPTIMIZER
     if file.startswith((*_PLUMBING, "<frozen", "<eval_with_key>")) or "torchinductor_" in file:
         return Owner.PLUMBING
-    if {"site-packages", "dist-packages"} & set(Path(file).parts):
+    if _SITES.intersection(Path(file).parts):
         return Owner.LIBRARY
     return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
 
@@ -162,4 +182,5 @@ def _line(code: CodeType, instruction: int) -> SourceLine:
         indent, encoded = len(text) - len(source), text.encode()  # Python counts columns in bytes
         start, end = (len(encoded[:at].decode(errors="ignore")) - indent for at in span[1::2])
         columns = (start, end)
-    return SourceLine(code.co_filename, number, code.co_name, source, columns, span)
+    cell = cell_number(code.co_filename)
+    return SourceLine(code.co_filename, number, code.co_name, source, columns, span, cell=cell)

@@ -94,9 +94,11 @@ def test_a_long_timeline_is_drawn_around_the_finding():
 def test_the_cell_magic():
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "fusedlab")
-    report = shell.run_cell_magic("explain", "", BUG)
+    cell = shell.run_cell("%%explain\n" + BUG, store_history=True)
+    report = cell.result
     assert report.findings[0].written_at.source == "y += 1  # <b>é"
-    assert "on line 4 overwrote what ExpBackward0 saved on line 3" in report.verdict
+    place = f"line 4 of cell [{cell.execution_count}]"
+    assert f"on {place} overwrote what ExpBackward0 saved on line 3 (" in report.verdict
     assert "y" in shell.user_ns
 
 

@@ -24,12 +24,13 @@ def finding_text(finding: Finding) -> str:
 
 
 def _source_text(place: Place) -> list[str]:
-    inside = "" if place.function == "<module>" else f" in {place.function}"
-    lines = [where(place) + inside]
-    if place.source:
-        lines.append(f"  | {place.source}")
-        if place.columns and place.columns != (0, len(place.source)):
-            start, end = place.columns
+    line = place.innermost
+    inside = "" if line.function == "<module>" else f" in {line.function}"
+    lines = [where(line) + inside]
+    if line.source:
+        lines.append(f"  | {line.source}")
+        if line.columns and line.columns != (0, len(line.source)):
+            start, end = line.columns
             lines.append("  | " + " " * start + "^" * (end - start))
     return lines + context(place)
 
@@ -46,13 +47,14 @@ def finding_html(finding: Finding) -> str:
 
 
 def _source_html(place: Place) -> str:
-    start, end = place.columns or (0, 0)
+    line = place.innermost
+    start, end = line.columns or (0, 0)
     before, focus, after = map(
-        escape, (place.source[:start], place.source[start:end], place.source[end:])
+        escape, (line.source[:start], line.source[start:end], line.source[end:])
     )
-    more = "".join(f'<div style="opacity:.7">{escape(line)}</div>' for line in context(place))
+    more = "".join(f'<div style="opacity:.7">{escape(text)}</div>' for text in context(place))
     return (
         f'<div style="{MONO};overflow-wrap:anywhere;margin-top:2px">'
-        f'<span style="opacity:.7">{escape(where(place))}</span>&ensp;'
+        f'<span style="opacity:.7">{escape(where(line))}</span>&ensp;'
         f"{before}<u>{focus}</u>{after}{more}</div>"
     )

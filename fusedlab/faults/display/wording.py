@@ -1,13 +1,11 @@
 """A finding in words: one headline, then labelled parts that the text and HTML views lay out."""
 
 import ast
-import os
-import re
 from typing import NamedTuple
 
 from fusedlab.faults.data import Alias, Cause, Finding
 from fusedlab.observe.calls import Op
-from fusedlab.observe.places import Place, where
+from fusedlab.observe.places import Place, short_name, where
 from fusedlab.observe.syntax import node_at, operator_of
 
 _ASSIGNMENTS: dict[str, str] = {Op.SET_ITEM: "an assignment", Op.SET_DATA: "an assignment to .data"}
@@ -30,28 +28,31 @@ class Part(NamedTuple):
 
 
 def context(place: Place) -> list[str]:
-    """How the program came to this place, innermost first."""
+    """How the program came to this place's innermost line, from the inside out."""
     lines = [f"module {place.module}"] if place.module else []
-    if place.library:
-        package_path = re.split(r"(?:site|dist)-packages[/\\]", place.library.file)[-1]
-        lines.append(f"inside {package_path}:{place.library.line}: {place.library.source}")
-    return lines + [f"called from {where(caller)}: {caller.source}" for caller in place.callers]
+    callers = (place, *place.callers) if place.library else place.callers
+    return lines + [f"called from {where(caller)}: {caller.source}" for caller in callers]
 
 
 def headline(finding: Finding) -> str:
     """One sentence, with nothing in it that varies between machines or releases of PyTorch."""
+    step = f", in step {finding.step}" if finding.step > 1 else ""
+    return f"{_fault(finding)}{step}."
+
+
+def _fault(finding: Finding) -> str:
     writer = _writer(finding)
     if finding.kind == "forbidden":
         noun = _NOUNS.get(finding.cause, "a tensor that autograd cannot follow")
-        return f"Forbidden write: {writer} writes to {noun}."
+        return f"Forbidden write: {writer} writes to {noun}"
     if finding.cause == Cause.MISSING_MARK_DIRTY:
-        return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty."
+        return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty"
     saved = f"what {finding.node or 'a node'} saved"
     saved += f" on {_line(finding.saved_at, finding.written_at)}" if finding.saved_at else ""
     if finding.kind == "silent":
-        return f"Silently wrong: {writer} changed {saved}, and nothing was raised."
+        return f"Silently wrong: {writer} changed {saved}, and nothing was raised"
     versions = f"version {finding.version}, expected {finding.saved_version}"
-    return f"Version error: {writer} overwrote {saved} ({versions})."
+    return f"Version error: {writer} overwrote {saved} ({versions})"
 
 
 def parts(finding: Finding) -> list[Part]:
@@ -97,8 +98,11 @@ def _alias(alias: Alias) -> str:
 
 def _writer(finding: Finding) -> str:
     if finding.written_at is None:
-        return "an unseen write" if finding.written_between else _op(finding)
-    return f"{_op(finding)} on {_line(finding.written_at, finding.saved_at)}"
+        writer = "an unseen write" if finding.written_between else _op(finding)
+        if finding.noticed_at and not finding.saved_at:
+            return f"{writer} before {_line(finding.noticed_at)}"
+        return writer
+    return f"{_op(finding)} on {_line(finding.written_at)}"
 
 
 def _op(finding: Finding) -> str:
@@ -110,10 +114,12 @@ def _op(finding: Finding) -> str:
 
 def as_typed(op: str, place: Place | None) -> str:
     """PyTorch calls it add_, where the line says +=."""
-    node = node_at(place)
+    node = node_at(place and place.innermost)
     return operator_of(node) if isinstance(node, ast.AugAssign) and op.endswith("_") else op
 
 
-def _line(place: Place, other: Place | None) -> str:
-    in_one_file = other is None or other.file == place.file or place.is_in_cell
-    return f"line {place.line}" if in_one_file else f"{os.path.basename(place.file)}:{place.line}"
+def _line(place: Place, named_before: Place | None = None) -> str:
+    line = place.innermost
+    if named_before and named_before.innermost.file == line.file:
+        return f"line {line.line}"
+    return f"line {line.line} of {short_name(line)}"

@@ -33,6 +33,7 @@ class Ledger:
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.clock = 0
         self.backwards = 0
+        self.steps = 0  # of all optimizers
         self.passes: list[Pass] = []  # outermost first
         self.saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self.exported: weakref.WeakSet[Account] = weakref.WeakSet()
@@ -124,6 +125,9 @@ class Ledger:
 
     def end_backward(self) -> None:
         self.passes.pop()
+
+    def end_step(self) -> None:
+        self.steps += 1
 
     def refuse(self, tensor: Tensor, op: str, place: Place | None) -> Event:
         account = self.accounts.of(tensor)
