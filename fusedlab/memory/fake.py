@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -10,15 +9,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusedlab.memory.data import Sample, Usage
 from fusedlab.memory.holdings import Holdings
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
-from fusedlab.observe.patches import observing
-from fusedlab.observe.sandbox import sandboxed
+from fusedlab.observe.sandbox import Twins, sandbox
 
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
@@ -26,34 +23,35 @@ _READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
 
 def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usage:
     mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-    holdings = _FakeHoldings(root, mode, like_cuda)
+    holdings = _FakeHoldings(root, like_cuda)
+    holdings.interceptor = twins = Twins(holdings, _is_real, partial(_fake_twin, mode))
     counter = _StorageCounter(holdings)
-    with ExitStack() as stack:
-        entered: dict[int, object] = {}
-
-        def protect(thing: object, *_: Any) -> None:
-            """Or a real module or optimizer would be left with fake buffers and state."""
-            if id(thing) not in entered:
-                entered[id(thing)] = thing
-                stack.enter_context(sandboxed(thing))
-
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(protect))
-        stack.enter_context(register_optimizer_step_pre_hook(protect))
-        with mode, counter, observing(holdings.interceptor):
-            run()
-            samples = tuple(counter.samples)
+    with sandbox(twins), mode, counter:
+        run()
+        samples = tuple(counter.samples)
     holdings.check_complete()
     device = "cuda" if like_cuda else "fake tensors"
     return Usage(device, True, samples, holdings.at_the_most())
 
 
-class _FakeHoldings(Holdings):
-    """Hands each call fake twins of real tensors, so that no gradient or write reaches those."""
+def _is_real(tensor: Tensor) -> bool:
+    return not isinstance(tensor, fake_tensor.FakeTensor)
 
-    def __init__(self, root: FrameType, mode: fake_tensor.FakeTensorMode, like_cuda: bool) -> None:
+
+def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
+    convert = partial(mode.fake_tensor_converter.from_real_tensor, mode)
+    with _disable_current_modes(), torch.enable_grad():
+        if not tensor.is_leaf:  # its history is real, so backward has to end here
+            return convert(tensor.detach()).requires_grad_().clone()
+        if tensor.dim() == 0 and not tensor.requires_grad and not tensor.is_meta:
+            return convert(tensor.clone(), make_constant=True)  # an optimizer reads its step count
+        return convert(tensor)
+
+
+class _FakeHoldings(Holdings):
+    def __init__(self, root: FrameType, like_cuda: bool) -> None:
         super().__init__(root)
-        self._mode, self._like_cuda = mode, like_cuda
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._like_cuda = like_cuda
 
     def before(self, call: Call) -> None:
         super().before(call)
@@ -65,24 +63,6 @@ class _FakeHoldings(Holdings):
             call.func = _dropout_as_on_cuda
         elif call.kind == "op":
             call.func = partial(_or_refuse_values, call.name, call.func)
-        if not all(isinstance(tensor, fake_tensor.FakeTensor) for tensor in call.tensors):
-            call.func = partial(self._on_twins, call.func)
-
-    def _on_twins(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with internals.no_function_modes(), _disable_current_modes():
-            args, kwargs = internals.map_tensors(self._twin, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def _twin(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, fake_tensor.FakeTensor):
-            return tensor
-        if id(tensor) not in self._twins:
-            # A scalar keeps its value: an optimizer reads its step count.
-            is_scalar = tensor.dim() == 0 and not tensor.requires_grad and not tensor.is_meta
-            convert = self._mode.fake_tensor_converter.from_real_tensor
-            twin = convert(self._mode, tensor.clone() if is_scalar else tensor, is_scalar)
-            self._twins[id(tensor)] = (tensor, twin)
-        return self._twins[id(tensor)][1]
 
 
 class _StorageCounter(TorchDispatchMode):

@@ -1,37 +1,100 @@
-"""Let a trial run scribble on an object, and put everything back afterwards."""
+"""Let a trial run do what it likes, and leave the program as it was.
 
-import copy
+No tensor from before the run reaches PyTorch: a twin goes in its place. A module, an optimizer, a
+scheduler or a scaler cannot change without being looked at, so the first look takes a snapshot.
+"""
+
+import random
+import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from fusedlab.observe import internals
+from fusedlab.observe.calls import Call, Observer, tensors_in
+from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.patches import observing
+from fusedlab.observe.snapshot import STATEFUL, Snapshot
+
+
+class Twins(Interceptor):
+    """Shows the observer each call, after putting twins in the place of the old tensors."""
+
+    def __init__(
+        self,
+        observer: Observer,
+        is_old: Callable[[Tensor], bool],
+        make_twin: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__(observer)
+        self.snapshot = Snapshot()
+        self._is_old, self._make_twin = is_old, make_twin
+        self._twins: dict[int, Tensor] = {}
+        self._originals: dict[int, Tensor] = {}
+
+    @internals.never_compiled(nor_callees=True)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, *self._swapped(args, kwargs or {}))
+        # `weight.to("cpu")` and `total += x` give back the tensor that the caller knows.
+        return self._originals.get(id(result), result)
+
+    def run(self, call: Call) -> Any:
+        if call.kind != "op":  # no mode sees these
+            call.args, call.kwargs = self._swapped(call.args, call.kwargs)
+            call.tensors = tensors_in((*call.args, *call.kwargs.values()))
+        return super().run(call)
+
+    def _swapped(self, args: Any, kwargs: Any) -> Any:
+        with internals.no_function_modes():
+            if self.active and any(map(self._is_old, tensors_in((args, kwargs), depth=5))):
+                return internals.map_tensors(self._twin, (args, kwargs))
+        return args, kwargs
+
+    def _twin(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._originals or not self._is_old(tensor):
+            return tensor
+        if id(tensor) not in self._twins:
+            self.snapshot.keep_gradient(tensor)  # a Function that ran unseen may link to it
+            twin = self._twins[id(tensor)] = self._make_twin(tensor)
+            self._originals[id(twin)] = tensor
+        return self._twins[id(tensor)]
 
 
 @contextmanager
-def sandboxed(thing: object, spare: Callable[[Tensor], Tensor] = lambda t: t) -> Iterator[None]:
-    """Give the object copies of its lists and dicts for a while, and spares of its tensors."""
+def sandbox(twins: Twins) -> Iterator[None]:
+    """Observe a run on this thread, and then take back what it did."""
+    thread = threading.get_ident()
+    seen = weakref.WeakValueDictionary[int, Any]()
 
-    def stand_in(value: Any, depth: int) -> Any:
-        if isinstance(value, Tensor):
-            return spare(value)
-        if not depth or not isinstance(value, (list, dict, set)) or not _is_builtin(value):
-            return value
-        twin = copy.copy(value)
-        if not isinstance(twin, set):
-            for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
-                twin[key] = stand_in(twin[key], depth - 1)
-        return twin
+    def look(thing: Any, name: str) -> Any:
+        if id(thing) not in seen and twins.active and threading.get_ident() == thread:
+            seen[id(thing)] = thing
+            twins.snapshot.take(thing)
+        return object.__getattribute__(thing, name)
 
-    attributes = vars(thing)
-    original = dict(attributes)
-    try:
-        attributes.update({name: stand_in(value, 2) for name, value in original.items()})
+    with ExitStack() as stack:
+        _keep_random_streams(stack)
+        stack.callback(twins.snapshot.restore)
+        if "torch._dynamo" in sys.modules:  # compiled code would get past the twins
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for kind in STATEFUL:
+            if outer := vars(kind).get("__getattribute__"):
+                stack.callback(setattr, kind, "__getattribute__", outer)
+            else:
+                stack.callback(delattr, kind, "__getattribute__")
+            kind.__getattribute__ = look  # type: ignore[method-assign]
+        stack.enter_context(observing(twins))
         yield
-    finally:
-        attributes.clear()
-        attributes.update(original)
 
 
-def _is_builtin(container: object) -> bool:
-    return type(container).__module__ in ("builtins", "collections")
+def _keep_random_streams(stack: ExitStack) -> None:
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    stack.enter_context(torch.random.fork_rng(gpus))
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())

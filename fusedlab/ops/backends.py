@@ -24,6 +24,13 @@ def backend_for(tensor: Tensor) -> str:
     return _choose(tensor.device, tensor.dtype, _forced.get())
 
 
+def lacks_kernel(tensor: Tensor) -> bool:
+    """Whether the ops would fall back on the reference, which is slower than PyTorch's own ops."""
+    if torch.compiler.is_compiling():  # it cannot trace the choice
+        return tensor.device.type not in ("cpu", "cuda")
+    return _forced.get() is None and backend_for(tensor) == "reference"
+
+
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Force a back end in this thread. Calls made inside the block also use it in backward."""

@@ -1,1 +1,1 @@
-"""`fuse`: find a model's pairs of activation and dropout, and replace their modules."""
+"""`fuse`: find a model's pairs of activation and dropout, and make each hold less."""

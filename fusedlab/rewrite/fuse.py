@@ -1,18 +1,24 @@
-"""`fuse`: put the fused op into a model, without editing its source."""
+"""`fuse`: make a model's activations and dropouts hold less, without editing its source."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from html import escape
+from functools import partial
 from typing import Any
 
 from torch import nn
 
+from fusedlab.draw.html import prose_html
 from fusedlab.draw.tables import Rows, html_table, size, text_table
-from fusedlab.rewrite.candidates import TRANSFORMER_LAYERS, Slot, find_sites
-from fusedlab.rewrite.modules import ABSORBED, FusedActivation
-from fusedlab.rewrite.plan import Change, Pair, Skip, plan
-from fusedlab.rewrite.structure import is_sequential, links_by_order
-from fusedlab.rewrite.trial import links_by_running
+from fusedlab.rewrite import forwards
+from fusedlab.rewrite.candidates import Site, find_sites
+from fusedlab.rewrite.plan import Pair, Skip, make_plan
+from fusedlab.rewrite.structure import is_sequential, survey_by_order
+from fusedlab.rewrite.trial import survey_by_running
+
+_TRY_LEAN = (
+    "`with fusedlab.lean():` round the forward pass needs no pairs: it makes any dropout, "
+    "activation or norm hold less."
+)
 
 
 @dataclass(repr=False)
@@ -30,7 +36,7 @@ class FuseReport:
         return None if None in sizes else sum(count or 0 for count in sizes)
 
     def undo(self) -> None:
-        """Put the original modules back. A second call does nothing."""
+        """Give each module its own forward back. A second call does nothing."""
         self._undo.close()
 
     def __repr__(self) -> str:
@@ -38,14 +44,17 @@ class FuseReport:
 
     def _repr_html_(self) -> str:
         tables = "".join(html_table(*table) for table in self._tables())
-        return f"<p><b>{escape(self._summary())}</b></p>{tables}"
+        return f"<p><b>{prose_html(self._summary())}</b></p>{tables}"
 
     def _summary(self) -> str:
         pairs = f"{len(self.fused)} pair{'s' * (len(self.fused) != 1)}"
-        saving = (
-            f" That holds {size(self.bytes_saved)} less for backward." if self.bytes_saved else ""
-        )
-        return f"Fused {pairs} and skipped {len(self.skipped)}.{saving}"
+        counts = f"Fused {pairs} and skipped {len(self.skipped)}."
+        if not self.fused:
+            why = "" if self.skipped else " No activation module feeds a dropout module."
+            return f"{counts}{why} {_TRY_LEAN}"
+        if (self.bytes_saved or 0) > 0:
+            return f"{counts} That holds {size(self.bytes_saved or 0)} less for backward."
+        return counts
 
     def _tables(self) -> list[Rows]:
         fused: Rows = (("activation", "dropout", "in place", "frees"), [])
@@ -60,7 +69,7 @@ class FuseReport:
 
 
 def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
-    """Replace each activation that feeds only a dropout with the fused op, in `model` itself.
+    """Where an activation feeds a dropout, make the two hold less, in `model` itself.
 
     The arguments are an example input, whose run shows the pairs. An `nn.Sequential` needs none.
     """
@@ -72,42 +81,43 @@ def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
         raise TypeError("fuse the model before you compile it or wrap it for parallel training")
     sites = find_sites(model)
     if args or kwargs:
-        links = links_by_running(model, sites, (args, kwargs))
+        survey = survey_by_running(model, sites, (args, kwargs))
     elif is_sequential(model):
-        links = links_by_order(model, sites)
+        survey = survey_by_order(model, sites)
     else:
         raise ValueError(
             f"{type(model).__name__} is not a plain nn.Sequential, so fuse needs an example input "
             "to see its data flow: fuse(model, example)"
         )
-    changes, skips = plan(links)
+    plan = make_plan(survey)
     with ExitStack() as undo:
-        for change in changes:
-            _apply(change, undo)
-        return FuseReport([change.pair for change in changes], skips, undo.pop_all())
+        for site in plan.changed:
+            if not site.is_fused:
+                _change(site, site in plan.overwritten, undo)
+        return FuseReport(plan.fused, plan.skipped, undo.pop_all())
 
 
-def _apply(change: Change, undo: ExitStack) -> None:
-    dropout: Any = change.dropout.module
-    absorbed = ABSORBED[type(dropout)](dropout.p, dropout.inplace).train(dropout.training)
-    fused = FusedActivation(change.activation.module, absorbed, change.pair.inplace, change.save)
-    _replace(change.activation.slots[0], fused, undo)
-    _replace(change.dropout.slots[0], absorbed, undo)
-
-    def keep_later_settings() -> None:
-        dropout.p, dropout.training = absorbed.p, absorbed.training
-
-    undo.callback(keep_later_settings)
+def _change(site: Site, is_overwritten: bool, undo: ExitStack) -> None:
+    """The module stays, with its class, hooks and settings, so other code still finds it."""
+    if site.is_dropout:
+        forward = partial(forwards.dropout, site.module)
+    else:
+        forward = partial(forwards.activation, site.module, is_overwritten)
+    _set(site.module, "forward", forward, undo)
+    if site.layer is not None:
+        _set(site.layer, "activation", site.module, undo)
 
 
-def _replace(slot: Slot, module: nn.Module, undo: ExitStack) -> None:
-    parent, attribute = slot
-    # A copied or unpickled decoder layer falls back to F.relu if its __dict__ has no activation.
-    is_also_plain = isinstance(parent, TRANSFORMER_LAYERS) and attribute == "activation"
-    homes: list[dict[str, Any]] = [parent._modules, *([vars(parent)] * is_also_plain)]
-    for home in homes:
-        if attribute in home:
-            undo.callback(home.__setitem__, attribute, home[attribute])
+def _set(module: nn.Module, name: str, value: object, undo: ExitStack) -> None:
+    attributes, before = vars(module), vars(module).get(name)
+
+    def put_back() -> None:
+        if attributes.get(name) is not value:
+            return  # someone has changed it since
+        if before is None:
+            del attributes[name]
         else:
-            undo.callback(home.pop, attribute, None)
-        home[attribute] = module
+            attributes[name] = before
+
+    undo.callback(put_back)
+    attributes[name] = value

@@ -1,4 +1,7 @@
-"""The modules that `fuse` puts in. Pickled models name these classes, so they must not move."""
+"""Classes that stored models name, so they must not move. Nothing but a pickle makes one.
+
+In such a model the activation does its dropout's work too, and the two belong together.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -35,24 +38,10 @@ class AbsorbedDropout3d(Absorbed, nn.Dropout3d):
     unbatched_dims = 4
 
 
-ABSORBED: dict[type, type[Absorbed]] = {
-    nn.Dropout: AbsorbedDropout,
-    nn.Dropout1d: AbsorbedDropout1d,
-    nn.Dropout2d: AbsorbedDropout2d,
-    nn.Dropout3d: AbsorbedDropout3d,
-}
-
-
 class FusedActivation(ActDropout):
     """Stands where the activation stood, and does the dropout's work too."""
 
-    dropout: Absorbed
-
-    def __init__(self, activation: nn.Module, dropout: Absorbed, inplace: bool, save: str) -> None:
-        vars(self)["dropout"] = dropout  # not a child: it has its own place in the model
-        channelwise = not isinstance(dropout, nn.Dropout)
-        super().__init__(activation, dropout.p, inplace, channelwise=channelwise, save=save)
-        self.training = activation.training
+    dropout: Absorbed  # not a child: it has its own place in the model
 
     @property
     def p(self) -> float:

@@ -1,11 +1,12 @@
-"""From the links that were seen to the pairs that are fused, and the reasons for the rest."""
+"""From the links that were seen to the modules that change, and the reasons for the rest."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import Tensor, nn
+import torch
 
-from fusedlab.rewrite.candidates import Link, Site, objection
+from fusedlab.observe import graph
+from fusedlab.rewrite.candidates import Link, Site, Survey, Use, objection
+from fusedlab.rewrite.forwards import needs_one_bit
 
 
 @dataclass(frozen=True)
@@ -27,60 +28,83 @@ class Skip:
     reason: str
 
 
-@dataclass(frozen=True)
-class Change:
-    pair: Pair
-    activation: Site
-    dropout: Site
-    save: str
+@dataclass
+class Plan:
+    fused: list[Pair] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    changed: set[Site] = field(default_factory=set)
+    overwritten: set[Site] = field(default_factory=set)  # activations before an in-place dropout
 
 
-def plan(links: list[Link]) -> tuple[list[Change], list[Skip]]:
-    calls: dict[tuple[Site | None, Site | None], list[Link]] = defaultdict(list)
-    for link in links:
-        calls[link.activation, link.dropout].append(link)
-    changes, skips = [], []
-    for (activation, dropout), seen in calls.items():
-        reason = next((link.obstacle for link in seen if link.obstacle), None)
-        if activation and dropout:
-            reason = objection(activation) or objection(dropout) or reason
-            for site in (activation, dropout):
-                if not reason and sum(site in sides for sides in calls) > 1:
-                    reason = f"{site.name} is shared: some of its calls are not part of this pair"
-            is_written = any(link.output_is_written for link in seen)
-            if not reason and is_written and activation.saves == "output":
-                reason = "the fused op would save the dropout's output, which may be overwritten"
-            if not reason:
-                changes.append(_change(activation, dropout, seen, is_written))
-        if reason:
-            first, second = (site.name if site else None for site in (activation, dropout))
-            skips.append(Skip(first, second, reason))
-    return changes, skips
+def make_plan(survey: Survey) -> Plan:
+    plan = Plan()
+    for link in dict.fromkeys(survey.links):
+        if reason := link.obstacle or _add(link, survey, plan):
+            first, second = (s.name if s else None for s in (link.activation, link.dropout))
+            plan.skipped.append(Skip(first, second, reason))
+    return plan
 
 
-def _change(activation: Site, dropout: Site, seen: list[Link], is_written: bool) -> Change:
-    inplace = activation.saves != "input" and all(link.may_overwrite for link in seen)
-    # Where the next layer holds the output anyway, even one bit an element is more than is needed.
-    is_relu = isinstance(activation.module, nn.ReLU)
-    is_free = is_relu and not is_written and all(link.output_is_saved for link in seen)
-    saves = "output" if is_free else activation.saves
-    sizes = [
-        _bytes_saved(activation, dropout, saves, x, link.on_cuda)
-        for link in seen
-        for x in link.inputs
-    ]
-    pair = Pair(activation.name, dropout.name, inplace, sum(sizes) if sizes else None)
-    return Change(pair, activation, dropout, "output" if is_free else "auto")
+def _add(link: Link, survey: Survey, plan: Plan) -> str | None:
+    """Put the pair into the plan, or say why not."""
+    activation, dropout = link.activation, link.dropout
+    assert activation is not None
+    assert dropout is not None
+    if reason := objection(activation) or objection(dropout):
+        return reason
+    gains = {site: _gain(site, survey) for site in (activation, dropout)}
+    halves = {site for site, gain in gains.items() if gain > 0}
+    if _saves_output(activation):
+        if dropout.module.inplace:  # backward would fail
+            halves.add(activation)
+            plan.overwritten.add(activation)
+            if survey.uses is not None and not needs_one_bit(activation.module):
+                gains[activation] = -sum(use.bytes for use in survey.uses[activation])  # a copy
+        elif survey.uses is None and dropout.module.p == 0:
+            halves.discard(activation)  # the next layer gets that same output, and may well hold it
+    if not halves:
+        return f"it would free nothing: {_why_nothing(dropout, survey)}"
+    if all(site.is_fused for site in halves):
+        return "it is fused already"
+    saved = sum(gains[site] for site in halves - plan.changed)  # a shared module counts once
+    plan.changed |= halves
+    inplace = getattr(activation.module, "inplace", False) or dropout.module.inplace
+    plan.fused.append(
+        Pair(activation.name, dropout.name, inplace, None if survey.uses is None else saved)
+    )
+    return None
 
 
-def _bytes_saved(activation: Site, dropout: Site, saves: str, x: Tensor, on_cuda: bool) -> int:
-    """Of what is held for backward, given that the next layer holds the dropout's output."""
-    if dropout.module.p == 0:
-        stock_saves_output = isinstance(activation.module, (nn.ReLU, nn.Sigmoid, nn.Tanh))
-        stock = 0 if stock_saves_output else x.nbytes
-    elif not isinstance(dropout.module, nn.Dropout):
-        stock = x.nbytes + x.shape[:2].numel() * x.element_size()
+def _gain(site: Site, survey: Survey) -> int:
+    """How many bytes less this module would hold. With no example, only the sign tells."""
+    if site.is_dropout:
+        can_gain = isinstance(site.module, torch.nn.Dropout) and 0 < site.module.p < 1
     else:
-        has_bool_mask = on_cuda and not dropout.module.inplace
-        stock = x.nbytes + (x.numel() if has_bool_mask else x.nbytes)
-    return stock - {"bit": (x.numel() + 7) // 8, "output": 0, "input": x.nbytes}[saves]
+        can_gain = needs_one_bit(site.module)
+    if not can_gain or survey.uses is None:
+        return int(can_gain)
+    return sum(_held_by_stock(site, use) - (use.elements + 7) // 8 for use in survey.uses[site])
+
+
+def _held_by_stock(site: Site, use: Use) -> int:
+    if site.is_dropout:
+        has_bool_mask = use.on_cuda and not site.module.inplace
+        return use.elements if has_bool_mask else use.bytes
+    is_held_anyway = use.others_save_output if _saves_output(site) else use.others_save_input
+    return 0 if is_held_anyway else use.bytes
+
+
+def _saves_output(activation: Site) -> bool:
+    """Ask PyTorch, where it depends on the activation, on `inplace` and on the release."""
+    module = activation.module
+    with torch.inference_mode(False), torch.enable_grad():
+        output = type(module).forward(module, torch.ones(1, requires_grad=True).clone())
+    return "result" in dict(graph.saved_by(output.grad_fn))
+
+
+def _why_nothing(dropout: Site, survey: Survey) -> str:
+    if survey.uses is not None and not survey.uses[dropout]:
+        return "no gradient flows through it"
+    if isinstance(dropout.module, torch.nn.Dropout):
+        return f"a dropout with p={dropout.module.p:g} holds no mask"
+    return "a mask of whole channels is small already, and the activation's tensor has to stay"

@@ -1,97 +1,151 @@
-"""Run a model on an example, in training and in evaluation, and leave no trace of it."""
+"""Run a model on an example, to see which activation feeds which dropout, and what each saves.
 
-import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+What the run shows decides only what is worth fusing. No result depends on it.
+"""
 
-import numpy as np
+import weakref
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
-from fusedlab.observe import internals
-from fusedlab.observe.patches import observing
-from fusedlab.observe.sandbox import sandboxed
-from fusedlab.rewrite.candidates import Link, Site, Slot
-from fusedlab.rewrite.flow import Flow
+from fusedlab.observe import graph, internals
+from fusedlab.observe.calls import Call, Observer, tensors_in
+from fusedlab.observe.sandbox import Twins, sandbox
+from fusedlab.ops.activations import ACTIVATIONS
+from fusedlab.rewrite.candidates import Link, Site, Survey, Use
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def links_by_running(model: nn.Module, sites: dict[Slot, Site], example: Example) -> list[Link]:
+def survey_by_running(model: nn.Module, sites: dict[nn.Module, Site], example: Example) -> Survey:
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise ValueError(
             "the model has lazy layers, which the example would set up: run it once first"
         )
-    links = _run(model, sites, example, None)
-    # Some models need other arguments in the other mode, such as targets in training.
-    with suppress(Exception):
-        other = _run(model, sites, example, not model.training)
-        counted = {link.activation for link in links if link.inputs}
-        for link in other:
-            link.inputs = [] if link.activation in counted else link.inputs
-        links += other
-    return links
+    if not model.training:
+        with suppress(Exception):  # some models need more arguments in training, such as targets
+            return _run(model, sites, example, train=True)
+    return _run(model, sites, example, train=False)
 
 
-def _run(
-    model: nn.Module, sites: dict[Slot, Site], example: Example, training: bool | None
-) -> list[Link]:
-    flow = Flow([each for each in model.parameters() if each.requires_grad])
-    with ExitStack() as stack:
-        # With every gradient on, the run shows all that any later training could save.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.enter_context(_same_random_streams())
-        modules = {id(m): m for m in (*model.modules(), *(site.module for site in sites.values()))}
-        for module in modules.values():
-            stack.enter_context(sandboxed(module, _spare))
-            _prepare(module, training)
-        for parameter in model.parameters():
-            if parameter.is_floating_point() and not parameter.requires_grad:
-                stack.callback(parameter.requires_grad_, False)
-                parameter.requires_grad_(True)
-        for slot, site in sites.items():
-            vars(slot.parent)[slot.attribute] = site.module  # where a function stood for it
-        for site in set(sites.values()):
+def _run(model: nn.Module, sites: dict[nn.Module, Site], example: Example, train: bool) -> Survey:
+    flow = _Flow()
+    twins = Twins(flow, flow.is_old, _copy)
+    with torch.inference_mode(False), torch.enable_grad(), sandbox(twins):
+        for module in model.modules():
+            module.training = module.training or train
+            if isinstance(module, nn.modules.batchnorm._BatchNorm):
+                module.training = False  # the data flows the same way, and a batch of one will do
+        for site in sites.values():
             flow.attach(site)
-
-        args, kwargs = internals.map_tensors(_spare, example)
-        with observing(flow.interceptor):
-            result = model(*args, **kwargs)
-        if unseen := flow.interceptor.blind_spots:
-            raise RuntimeError(f"fuse could not see {unseen[0]}")
-        links = flow.links()
-        del result
-        return links
+        args, kwargs = example
+        twins.snapshot.take(_Example(args, kwargs))
+        model(*args, **kwargs)
+    if twins.blind_spots:
+        raise RuntimeError(f"fuse could not see {twins.blind_spots[0]}")
+    return flow.survey()
 
 
-def _prepare(module: nn.Module, training: bool | None) -> None:
-    if training is not None:
-        module.training = training
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
-        module.training = False  # the data flows the same way, and a batch of one will do
-    if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
-        module.max_norm = None  # it would rewrite the weights
+@dataclass
+class _Example:
+    """A model may add to a cache or a list that it is given."""
+
+    args: Any
+    kwargs: Any
 
 
-def _spare(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, nn.Parameter):
-        return tensor
-    return (
-        tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        if tensor.is_leaf
-        else tensor.clone()
-    )
+def _copy(tensor: Tensor) -> Tensor:
+    with torch.enable_grad():
+        twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(twin, tensor.requires_grad)
+        return twin if tensor.is_leaf else twin.clone()
 
 
-@contextmanager
-def _same_random_streams() -> Iterator[None]:
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(gpus):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+@dataclass
+class _Memory:
+    """One storage of the run."""
+
+    savers: set[Site | None] = field(default_factory=set)  # None stands for any other op
+    activation: Site | str | None = None  # that filled it last; a function goes by its name
+
+
+class _Visit(NamedTuple):
+    site: Site
+    input: _Memory
+    output: _Memory
+    elements: int
+    bytes: int
+    on_cuda: bool
+
+
+class _Flow(Observer):
+    def __init__(self) -> None:
+        self._memories = weakref.WeakKeyDictionary[UntypedStorage, _Memory]()
+        self._links: list[Link] = []
+        self._visits: list[_Visit] = []
+        self._running: Site | None = None
+        self._mark = object()
+
+    def attach(self, site: Site) -> None:
+        """The sandbox takes all this back."""
+        if site.layer is not None:
+            vars(site.layer)["activation"] = site.module
+        if site.is_dropout:
+            site.module.training = True
+        site.module.forward = partial(self._visit, site, site.module.forward)
+
+    def is_old(self, tensor: Tensor) -> bool:
+        return self._memory(tensor) is None
+
+    def after(self, call: Call, result: Any) -> None:
+        outputs = tensors_in(result)
+        for storage in map(internals.storage_of, outputs):
+            if storage is not None:
+                self._memories.setdefault(storage, _Memory())
+        for node in graph.unvisited(graph.nodes_of(outputs), self._mark):
+            for memory in filter(None, (self._memory(saved) for _, saved in graph.saved_by(node))):
+                memory.savers.add(self._running)
+        if self._running or not call.tensors:
+            return
+        source, made = self._memory(call.tensors[0]), self._memory(result)
+        if call.name.startswith("dropout") and source and isinstance(source.activation, Site):
+            self._links.append(Link(source.activation, None, "the dropout is a functional call"))
+        if made and call.name.rstrip("_") in ACTIVATIONS:
+            made.activation = call.name
+
+    def survey(self) -> Survey:
+        uses = defaultdict(list)
+        for site, source, made, elements, size, on_cuda in self._visits:
+            others_save = (bool(memory.savers - {site}) for memory in (source, made))
+            uses[site].append(Use(elements, size, on_cuda, *others_save))
+        return Survey(self._links, uses)
+
+    def _visit(self, site: Site, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        x = next(iter(tensors_in((args, kwargs))), None)
+        maker = source.activation if (source := self._memory(x)) else None
+        if site.is_dropout and isinstance(maker, Site):
+            self._links.append(Link(maker, site))
+        elif site.is_dropout and maker:
+            self._links.append(Link(None, site, f"the activation is a functional call ({maker})"))
+        self._running = site
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._running = None
+        if made := self._memory(output):
+            made.activation = None if site.is_dropout else site
+            if output.requires_grad and not output.is_nested:
+                sizes = (output.numel(), output.nbytes, output.is_cuda)
+                self._visits.append(_Visit(site, source or _Memory(), made, *sizes))
+        return output
+
+    def _memory(self, tensor: object) -> _Memory | None:
+        with internals.no_function_modes():
+            storage = internals.storage_of(tensor) if isinstance(tensor, Tensor) else None
+        return None if storage is None else self._memories.get(storage)

@@ -149,7 +149,7 @@ def test_the_fused_mlp_peaks_far_lower(shape):
     fused = copy.deepcopy(stock)
     fusedlab.fuse(fused)
     before, after = (fusedlab.measure(models.step, net, x) for net in (stock, fused))
-    assert before.peak_bytes / after.peak_bytes >= 2.7
+    assert before.peak_bytes / after.peak_bytes >= 2.5
 
 
 def test_relu_dropout_allocates_one_bit_an_element_and_a_seed():

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedlab
 from fusedlab.bench import models
 from fusedlab.bench.training import train_on_digits
+from fusedlab.ops import backends
 
 
 class Net(nn.Module):
@@ -173,79 +175,34 @@ def test_the_model_is_the_same_but_for_its_masks(name, with_example):
     assert snapshot(net) == before
 
 
-@pytest.mark.parametrize(
-    "act", [nn.ReLU(), nn.GELU(), nn.Tanh(), nn.LeakyReLU(0.2), nn.ReLU6()], ids=repr
-)
-@pytest.mark.parametrize("p", [0.0, 0.3])
-def test_gradients_and_bytes_saved_agree_with_stock(act, p):
-    stock, x = Net(plain, act, nn.Dropout(p)), torch.randn(512, 8)
-    net = copy.deepcopy(stock)
-    report = fusedlab.fuse(net, x)
-    assert type(net.drop) is not nn.Dropout
-    before, after = (fusedlab.measure(each, x).saved_bytes for each in (stock, net))
-    assert report.bytes_saved == pytest.approx(before - after, abs=8)  # the seed
+def held(net, x):
+    return fusedlab.measure(net, x).saved_bytes
 
-    hidden = []
+
+ACTIVATIONS = [nn.ReLU(), nn.GELU(), nn.Tanh(), nn.LeakyReLU(0.2), nn.ReLU6(), nn.ELU()]
+ACTIVATIONS += [nn.ReLU(True), nn.LeakyReLU(0.2, True), nn.ELU(inplace=True), nn.SiLU(True)]
+
+
+def assert_gradient_is_stocks(net, x):
+    stock, hidden, p = copy.deepcopy(net), [], net.drop.p
+    vars(stock.act).pop("forward", None)
     net.fc2.register_forward_pre_hook(lambda _, args: hidden.append(args[0].detach()))
     net(x).square().sum().backward()
-    stock.fc2(act(stock.fc1(x)) * (hidden[0] != 0) / (1 - p)).square().sum().backward()
+    activated = stock.act(stock.fc1(x))
+    assert (hidden[0] != 0).sum() / (activated != 0).sum() == pytest.approx(1 - p, abs=0.05)
+    stock.fc2(activated * (hidden[0] != 0) / (1 - p)).square().sum().backward()
     torch.testing.assert_close(net.fc1.weight.grad, stock.fc1.weight.grad, rtol=1e-4, atol=1e-4)
 
 
-def keep(m, tensor):
-    m.kept = tensor.detach()
-    return tensor
-
-
-def residual_of(m, hidden):
-    return m.drop(m.act(hidden)) + hidden
-
-
-def squared_first(m, hidden):
-    return hidden.square() + m.drop(m.act(hidden))
-
-
-@pytest.mark.parametrize(
-    ("wiring", "inplace"),
-    [
-        (plain, True),
-        (lambda m, x: plain(m, plain(m, x)), True),
-        (lambda m, x: checkpoint(plain, m, x, use_reentrant=False), True),
-        (lambda m, x: m.fc2(m.drop(m.act(x))), False),
-        (lambda m, x: m.drop(m.act(m.fc1.weight)), False),
-        (lambda m, x: m.drop(m.act(m.fc1(x).sigmoid())), False),
-        (lambda m, x: m.drop(m.act(m.fc1(x).chunk(2)[0])), False),
-        (lambda m, x: m.drop(m.act(keep(m, m.fc1(x)))), False),
-        (lambda m, x: residual_of(m, m.fc1(x)), False),
-        (lambda m, x: squared_first(m, m.fc1(x)), False),
-        (lambda m, x: residual_of(m, m.fc1(x)) if not m.training else plain(m, x), False),
-        (lambda m, x: checkpoint(lambda h: m.drop(m.act(h)), m.fc1(x), use_reentrant=False), False),
-        (
-            lambda m, x: checkpoint(
-                lambda h: m.drop(m.act(m.fc1(h).exp())), x, use_reentrant=False
-            ),
-            False,
-        ),
-    ],
-)
-@pytest.mark.parametrize("frozen", [False, True])
-def test_writes_in_place_only_where_nothing_else_needs_the_input(wiring, inplace, frozen):
-    net, x = Net(wiring).requires_grad_(not frozen), torch.randn(4, 8)
-    with torch.set_grad_enabled(not frozen):
-        assert [pair.inplace for pair in fusedlab.fuse(net, x).fused] == [inplace]
-    assert net.act.inplace == inplace
-    report = fusedlab.explain(lambda: net.requires_grad_()(x).sum().backward())
-    assert (report.error, report.findings) == (None, [])
-
-
-class Shifted(nn.ReLU):
-    def forward(self, x):
-        return super().forward(x) - 1
-
-
-def hooked(module):
-    module.register_forward_hook(lambda *_: None)
-    return module
+@pytest.mark.parametrize("act", ACTIVATIONS, ids=repr)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_gradients_and_bytes_saved_agree_with_stock(act, inplace):
+    net, x = Net(plain, copy.deepcopy(act), nn.Dropout(0.3, inplace)), torch.randn(2, 256, 8)
+    before = held(net, x)
+    (pair,) = fusedlab.fuse(net, x).fused
+    assert pair.inplace == (inplace or getattr(act, "inplace", False))
+    assert pair.bytes_saved == pytest.approx(before - held(net, x), abs=16)
+    assert_gradient_is_stocks(net, x)
 
 
 def also(m, hidden, reader):
@@ -253,65 +210,178 @@ def also(m, hidden, reader):
 
 
 @pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: also(m, m.act(m.fc1(x)), m.fc2),
+        lambda m, x: m.fc2(m.act(plain(m, x))),
+        lambda m, x: m.drop(plain(m, x)),
+        lambda m, x: plain(m, plain(m, x)),
+    ],
+    ids=["another reader", "shared activation", "shared dropout", "called twice"],
+)
+def test_bytes_saved_leaves_out_what_others_hold(wiring):
+    net, x = Net(wiring), torch.randn(512, 8)
+    before = held(net, x)
+    assert fusedlab.fuse(net, x).bytes_saved == before - held(net, x) > 0
+
+
+@pytest.mark.parametrize("act", ACTIVATIONS, ids=repr)
+@pytest.mark.parametrize("drop", [nn.Dropout, nn.Dropout1d])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_each_module_alone_computes_and_writes_what_it_did(act, drop, inplace):
+    net = nn.Sequential(copy.deepcopy(act), drop(0.5, inplace))
+    stock = copy.deepcopy(net)
+    fusedlab.fuse(net)
+    for fused, original in zip(net, stock, strict=True):
+        for training in (True, False):
+            leaf = torch.randn(32, 32, 2, requires_grad=True)
+            x, twin = leaf.clone(), leaf.clone()
+            got, want = fused.train(training)(x), original.train(training)(twin)
+            assert (got is x, torch.equal(x, leaf)) == (want is twin, torch.equal(twin, leaf))
+            if training and isinstance(original, drop):
+                assert (got == 0).float().mean() == pytest.approx(0.5, abs=0.06)
+                want = leaf * (got != 0) * 2
+            assert torch.equal(got, want)
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), leaf) for y in (got, want)))
+
+
+def test_modules_keep_their_identity_class_and_hooks():
+    net, x, seen = models.mlp(1, 64), torch.randn(64, 64), []
+    modules = [(module, type(module)) for module in net]
+    net[1].register_forward_hook(lambda _, args, output: seen.append((args[0], output)))
+    fuse_all(net)
+    assert [(module, type(module)) for module in net] == modules
+    net(x)
+    assert torch.equal(seen[-1][0], net[0](x))
+    assert torch.equal(seen[-1][1], net[0](x).relu())
+
+
+def test_either_half_may_be_replaced_or_sliced_off():
+    net, x = models.mlp(1, 64), torch.randn(64, 64)
+    report = fuse_all(net)
+    assert torch.equal(net[:2](x), net[0](x).relu())
+    net[1] = nn.Sigmoid()
+    assert (net(x) == 0).float().mean() == pytest.approx(0.1, abs=0.02)
+    net[2] = nn.Identity()
+    report.undo()
+    assert torch.equal(net(x), net[0](x).sigmoid())
+
+
+def test_a_branch_that_the_example_did_not_take_is_right():
+    net = Net(lambda m, x: plain(m, x) if len(x) > 4 else m.act(m.fc1(x)))
+    x = torch.randn(64, 8)
+    fuse_all(net, x)
+    assert torch.equal(net(x[:4]), net.fc1(x[:4]).relu())
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_begin_at_either_half(reentrant):
+    net, x = models.mlp(1, 64), torch.randn(64, 64, requires_grad=True)
+    fuse_all(net)
+    gradients = []
+    for run in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        torch.manual_seed(1)
+        run(net[2], run(net[1], net[0](x))).sum().backward()
+        gradients.append(x.grad)
+        x.grad = None
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_device_with_no_kernel_gets_pytorchs_own_ops(inplace, monkeypatch):
+    net, x = Net(plain, nn.ReLU(inplace), nn.Dropout(0.3, inplace)), torch.randn(512, 8)
+    stock = copy.deepcopy(net)
+    assert fusedlab.fuse(net, x).fused
+    monkeypatch.setattr(backends, "backend_for", lambda _: "reference")
+
+    def seeded(each):
+        torch.manual_seed(1)
+        return each(x)
+
+    assert torch.equal(seeded(net), seeded(stock))
+    with fusedlab.use_backend("reference"):
+        assert not torch.equal(seeded(net), seeded(stock))
+    assert_gradient_is_stocks(net, x)
+
+
+class Shifted(nn.ReLU):
+    def forward(self, x):
+        return super().forward(x) - 1
+
+
+def patched(module):
+    module.forward = torch.tanh
+    return module
+
+
+@pytest.mark.parametrize(
     ("net", "reason"),
     [
-        (Net(lambda m, x: also(m, m.act(m.fc1(x)), torch.mean)), "another reader (mean)"),
-        (Net(lambda m, x: also(m, m.act(m.fc1(x)), lambda h: {"features": h})), "returned or kept"),
-        (Net(lambda m, x: also(m, m.act(m.fc1(x)), m.drop)), "another reader"),
-        (Net(lambda m, x: m.drop(keep(m, m.act(m.fc1(x))))), "another reader"),
-        (Net(lambda m, x: residual_of(m, m.fc1(x)), nn.ReLU(True)), "another reader (add)"),
-        (Net(lambda m, x: m.act(plain(m, x))), "act is shared"),
-        (Net(lambda m, x: m.drop(plain(m, x))), "drop is shared"),
-        (Net(plain, hooked(nn.ReLU())), "hooks"),
-        (Net(plain, drop=hooked(nn.Dropout())), "hooks"),
         (Net(plain, Shifted()), "subclass"),
+        (Net(plain, patched(nn.ReLU())), "forward of its own"),
         (Net(plain, nn.PReLU()), "no fused form"),
         (Net(lambda m, x: F.dropout(m.act(m.fc1(x)))), "dropout is a functional call"),
         (Net(lambda m, x: m.drop(F.relu(m.fc1(x)))), "activation is a functional call"),
-        (Net(lambda m, x: m.drop(m.act(m.fc1(x))).add_(1), nn.Tanh()), "overwritten"),
+        (Net(plain, drop=nn.Dropout(0.0)), "p=0 holds no mask"),
+        (Net(plain, nn.GELU(), nn.Dropout1d()), "small already"),
+        (Net(plain).requires_grad_(False), "no gradient"),
+        (Net(lambda m, x: m.drop(m.fc2(m.act(m.fc1(x))))), "No activation module feeds a dropout"),
     ],
 )
-def test_says_why_it_leaves_a_pair_alone(net, reason):
+def test_says_why_it_changes_nothing_and_points_to_lean(net, reason):
     before = snapshot(net)
     report = fusedlab.fuse(net, torch.randn(4, 8))
     assert report.fused == []
-    assert reason in report.skipped[0].reason
     assert reason in str(report)
+    assert "fusedlab.lean()" in str(report)
     assert snapshot(net) == before
 
 
 def test_without_an_example():
-    relu = nn.ReLU()
     net = nn.Sequential(
         *(nn.ReLU(), nn.Dropout()),
-        *(nn.Linear(8, 8), relu, nn.Dropout(), nn.Linear(8, 8), relu),
-        hooked(nn.Sequential(nn.Linear(8, 8), nn.ReLU())),
+        nn.Sequential(nn.Linear(8, 8), nn.ReLU(True)),
         nn.Dropout(),
+        *(nn.ReLU(), nn.Dropout(0.0)),
+        *(nn.TransformerEncoderLayer(8, 2, 16), nn.Dropout()),
         Net(plain),
-        *(nn.Tanh(), nn.Dropout(), nn.ReLU(True)),
     )
     report = fusedlab.fuse(net)
-    assert [(p.activation, p.inplace, p.bytes_saved) for p in report.fused] == [("0", False, None)]
-    for skip, word in zip(
-        report.skipped, ["shared", "hook", "overwritten", "example"], strict=True
-    ):
+    assert [(p.activation, p.dropout, p.inplace, p.bytes_saved) for p in report.fused] == [
+        ("0", "1", False, None),
+        ("2.1", "3", True, None),
+        ("6.activation", "6.dropout", False, None),
+    ]
+    for skip, word in zip(report.skipped, ["nothing", "example"], strict=True):
         assert word in skip.reason
     with pytest.raises(ValueError, match="needs an example"):
         fusedlab.fuse(Net(plain))
 
 
 @pytest.mark.parametrize("fails", [False, True])
-def test_the_example_run_leaves_no_trace(fails):
+@pytest.mark.parametrize("training", [False, True])
+def test_the_example_run_leaves_no_trace(fails, training):
+    outside = torch.zeros(())
+
     def wiring(m, x):
         m.calls += 1
         m.history.append(random.random())
+        m.meter.total = m.meter.total + 1
         m.total += m.norm(x.mul_(2)).detach().sum()
+        with torch.no_grad():
+            m.norm.weight.lerp_(m.fc2.bias, 0.5)  # as a momentum encoder does
+        m.fc1.weight.data.clamp_(-0.01, 0.01)
+        m.fc2.bias.data = m.fc2.bias + 1
+        m.fc2.weight.requires_grad_(False)
+        m.fc1(x).sum().backward()
+        outside.add_(1)
         return plain(m, x[:, :3] if fails else x)
 
     net, x = Net(wiring), torch.ones(4, 8)
     net.calls, net.history, net.norm = 0, [], nn.BatchNorm1d(8)
+    net.meter = SimpleNamespace(total=0)
     net.register_buffer("total", torch.zeros(()))
-    net.fc1.requires_grad_(False).eval()
+    net.train(training).fc1.eval()
     before, streams = snapshot(net), (torch.get_rng_state().tolist(), random.getstate())
     if fails:
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
@@ -321,14 +391,15 @@ def test_the_example_run_leaves_no_trace(fails):
         assert report.fused
         report.undo()
     assert snapshot(net) == before
-    assert (net.calls, net.history, x.unique().tolist()) == (0, [], [1])
+    assert (net.calls, net.history, net.meter.total) == (0, [], 0)
+    assert (outside, x.unique().tolist()) == (0, [1])
     assert (torch.get_rng_state().tolist(), random.getstate()) == streams
 
 
 def test_monte_carlo_dropout_and_a_schedule_for_p_still_work():
     net, x = models.mlp(1, 64), torch.randn(64, 64)
     fuse_all(net)
-    (dropout,) = (module for module in net.eval().modules() if isinstance(module, nn.Dropout))
+    (dropout,) = (module for module in net.eval().modules() if type(module) is nn.Dropout)
     assert torch.equal(net(x), net(x))
     dropout.train()
     assert not torch.equal(net(x), net(x))
