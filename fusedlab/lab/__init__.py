@@ -10,7 +10,9 @@ from fusedlab.draw.charts import bars, curves
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
-from fusedlab.lab.exercises import exercise
+from fusedlab.lab.exercises import assert_solved, check, exercise
+from fusedlab.lab.exercises.checking import same_function
+from fusedlab.lab.exercises.grading import require
 from fusedlab.lab.experiments import case, experiment, predict
 from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
@@ -19,9 +21,11 @@ from fusedlab.lab.steps import stepper
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [
+    "assert_solved",
     "bars",
     "bytes_moved",
     "case",
+    "check",
     "code",
     "curves",
     "devices",
@@ -33,6 +37,8 @@ __all__ = [
     "matrix",
     "panel",
     "predict",
+    "require",
+    "same_function",
     "show",
     "stepper",
     "table",

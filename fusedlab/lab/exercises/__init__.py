@@ -1,47 +1,60 @@
-"""Exercises that check themselves. A check raises `Miss` with a hint for what is off."""
+"""Exercises that check themselves: the course's own, and those that a teacher adds."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fusedlab.lab.blocks import Verdict
-from fusedlab.lab.exercises import function_check, tasks
-from fusedlab.lab.exercises.checking import Miss
-from fusedlab.lab.panels import seeded, show
+from fusedlab.lab.exercises import tasks
+from fusedlab.lab.exercises.grading import Check, review
+from fusedlab.lab.panels import show
 
 Answer = TypeVar("Answer")
 
-CHECKS: dict[str, Callable[[Any], None]] = {
-    "skip connection": tasks.skip_connection,
-    "lean block": tasks.lean_block,
-    "softplus": tasks.softplus,
-    "running product": tasks.running_product,
-    "half silu": tasks.half_silu,
-    "save less": tasks.save_less,
-    "clipped tanh": tasks.clipped_tanh,
-    "leaky dropout": function_check.leaky_dropout,
-    "count the bytes": tasks.count_the_bytes,
-    "carried state": tasks.carried_state,
-}
+_COURSE = tasks.CHECKS
+_added: dict[str, Check] = {}
+
+
+def check(name: str) -> Callable[[Check], Check]:
+    """Add an exercise. The function under it gets the answer, and calls `require` for each rule."""
+    if not isinstance(name, str):
+        raise TypeError('name the exercise, as in @lab.check("my exercise")')
+    if name in _COURSE:
+        raise ValueError(f"the course has an exercise {name!r} already; choose another name")
+
+    def register(function: Check) -> Check:
+        _added[name] = function
+        return function
+
+    return register
 
 
 def exercise(name: str) -> Callable[[Answer], Answer]:
     """Check the function or class under it, and show what is off. It never stops the notebook."""
-    if name not in CHECKS:
-        raise ValueError(f"there is no exercise {name!r}; choose from {', '.join(CHECKS)}")
+    its_check = _check_of(name)
 
     def decorate(answer: Answer) -> Answer:
-        show(grade(name, answer))
+        show(*review(its_check, answer))
         return answer
 
     return decorate
 
 
+def assert_solved(name: str, answer: object) -> None:
+    """For a grader's test cell: raise AssertionError, with the hint, unless the answer is right."""
+    verdict = grade(name, answer)
+    if not verdict.good:
+        raise AssertionError(verdict.text)
+
+
 def grade(name: str, answer: object) -> Verdict:
-    try:
-        with seeded():
-            CHECKS[name](answer)
-    except Miss as miss:
-        return Verdict(f"Not yet. {miss}", False)
-    except Exception as error:
-        return Verdict(f"Not yet. Your code raised {type(error).__name__}: {error}", False)
-    return Verdict("Solved: your answer passes every check.", True)
+    return review(_check_of(name), answer).verdict
+
+
+def _check_of(name: str) -> Check:
+    checks = _COURSE | _added
+    if name not in checks:
+        raise ValueError(
+            f"there is no exercise {name!r}. Add it with @lab.check({name!r}), "
+            f"or choose from: {', '.join(checks)}"
+        )
+    return checks[name]

@@ -1,4 +1,4 @@
-"""What the exercises' checks have in common."""
+"""Rules that many exercises share: the right values, the right gradient, and no fault."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,65 +6,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.explain import explain
+from fusedlab.lab.blocks import values
+from fusedlab.lab.exercises.grading import CannotTell, Miss, require
 
 Layer = Callable[..., Any]
 
+UNSEEN_BY_AUTOGRAD = (
+    "The values are right and nothing is raised, but the gradient is wrong. Autograd does not see "
+    "what is done through `.data` or `detach`, or under `no_grad`."
+)
 
-class Miss(Exception):
-    """The answer is not right yet. The message is the hint."""
+
+def close(got: Tensor | None, right: Tensor) -> bool:
+    return got is not None and got.shape == right.shape and bool(_agree(got, right).all())
 
 
-def require(condition: object, hint: str) -> None:
-    if not condition:
+def require_close(got: Tensor | None, right: Tensor, hint: str) -> None:
+    """The picture starts at the first value that differs."""
+    if got is None or got.shape != right.shape:
         raise Miss(hint)
+    if wrong := (~_agree(got, right)).flatten().nonzero().tolist():
+        start = wrong[0][0] if right.numel() > 8 else 0
+        raise Miss(hint, values({"yours": got.flatten()[start:], "right": right.flatten()[start:]}))
 
 
-def close(got: Tensor | None, right: Tensor | None) -> bool:
-    if got is None or right is None or got.shape != right.shape:
-        return False
-    return torch.allclose(got.to(right.dtype), right, rtol=1e-4, atol=1e-5)
+def _agree(got: Tensor, right: Tensor) -> Tensor:
+    return torch.isclose(got.to(right.dtype), right, rtol=1e-4, atol=1e-5)
+
+
+def require_tensor(output: object, shape: Sequence[int]) -> None:
+    if not isinstance(output, Tensor):
+        raise Miss(
+            f"Return a tensor. It returns {'nothing' if output is None else 'another type'}."
+        )
+    got, right = tuple(output.shape), tuple(shape)
+    require(got == right, f"The result has shape {got}, and should have shape {right}.")
+    require(output.requires_grad, "The result is cut off from the graph, so no gradient flows.")
 
 
 def without_faults(run: Callable[[], object]) -> None:
     report = explain(run)
     if report.findings:
-        raise Miss(f"{report.verdict} {report.findings[0].why}")
+        finding = report.findings[0]
+        raise Miss(f"{report.verdict} {finding.why}", draw_timeline(report.timeline, finding))
     if report.error is not None:
         raise report.error
+    if report.blind_spots:
+        raise CannotTell(f"The check could not see {report.blind_spots[0]}.")
 
 
-def forward_and_backward(layer: Layer, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The output, and x's gradient under uneven weights. The layer gets a tensor it may write."""
-    leaf, outputs = x.clone().requires_grad_(), []
+def writable(x: Tensor) -> tuple[Tensor, Tensor]:
+    """A leaf with x's values, and a copy of it that stands for an earlier layer's output."""
+    leaf = x.detach().clone().requires_grad_()
+    return leaf, leaf.clone()
+
+
+def weights_like(output: Tensor) -> Tensor:
+    """An uneven incoming gradient: one of ones would hide a backward that ignores it."""
+    return torch.linspace(0.5, 1.5, output.numel(), dtype=output.dtype).view(output.shape)
+
+
+def same_function(
+    answer: Layer,
+    reference: Layer,
+    shapes: Sequence[Sequence[int]] = ((6,), (8, 16)),
+    wrong_gradient: str = UNSEEN_BY_AUTOGRAD,
+) -> None:
+    """Require the reference's values and gradient on random inputs, with no in-place fault."""
+    for shape in shapes:
+        _same_on(torch.randn(tuple(shape)), answer, reference, wrong_gradient)
+
+
+def _same_on(x: Tensor, answer: Layer, reference: Layer, wrong_gradient: str) -> None:
+    twin, twin_input = writable(x)
+    right = reference(twin_input)
+    (right_grad,) = torch.autograd.grad(right, twin, weights_like(right))
+    leaf, outputs = x.requires_grad_(), []
 
     def run() -> None:
-        output = layer(leaf.clone())
-        require(isinstance(output, Tensor), "Return a tensor.")
-        require(output.requires_grad, "The result is cut off from the graph, so no gradient flows.")
+        output = answer(leaf.clone())
+        require_tensor(output, right.shape)
         outputs.append(output.detach().clone())
         output.backward(weights_like(output))
 
     without_faults(run)
-    return outputs[0], leaf.grad
+    require_close(
+        outputs[0], right, f"For an input of shape {tuple(x.shape)}, the values are wrong."
+    )
+    require_close(leaf.grad, right_grad, wrong_gradient)
 
 
-def weights_like(output: Tensor) -> Tensor:
-    return torch.linspace(0.5, 1.5, output.numel(), dtype=output.dtype).view(output.shape)
+def leaves_input_alone(answer: Layer, shape: Sequence[int] = (8, 16)) -> None:
+    leaf, x = writable(torch.randn(tuple(shape)))
+    answer(x)
+    require_close(x, leaf, "It is right, but it overwrites x, which the caller may still need.")
 
 
-def same_function(answer: Layer, reference: Layer, shapes: Sequence[Sequence[int]]) -> None:
-    for shape in shapes:
-        x = torch.randn(tuple(shape))
-        (got, grad), (right, right_grad) = (forward_and_backward(f, x) for f in (answer, reference))
-        require(close(got, right), f"For an input of shape {tuple(shape)}, the values are wrong.")
-        require(
-            close(grad, right_grad),
-            "The values are right and nothing is raised, but the gradient is wrong. Autograd does "
-            "not see what is done through `.data` or `detach`, or under `no_grad`.",
-        )
-
-
-def is_in_place(layer: Layer, x: Tensor) -> bool:
-    hidden = x.clone().requires_grad_().clone()
-    return layer(hidden).data_ptr() == hidden.data_ptr()
+def works_in_place(answer: Layer, x: Tensor, hint: str) -> None:
+    _, x = writable(x)
+    memory = x.untyped_storage()
+    require(answer(x).data_ptr() == x.data_ptr() == memory.data_ptr(), hint)

@@ -1,0 +1,101 @@
+"""Rules for a layer with a backward of the learner's own, and for one that drops at random."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlab.lab.exercises.checking import (
+    Layer,
+    close,
+    require_close,
+    require_tensor,
+    weights_like,
+    without_faults,
+    writable,
+)
+from fusedlab.lab.exercises.grading import Miss, require
+
+SHAPE = (128, 256)
+_CHANCE = 0.025  # over 6 standard deviations of a share, among half of SHAPE's elements
+
+
+def apply_of(answer: Any) -> Layer:
+    is_function = isinstance(answer, type) and issubclass(answer, torch.autograd.Function)
+    require(is_function, "Write a class that derives from `torch.autograd.Function`.")
+    return answer.apply
+
+
+def activation_then_dropout(layer: Layer, activation: Layer, p: float, values: Tensor) -> None:
+    """The mask is read from the output, so any way of drawing it will do."""
+    leaf, x = writable(values)
+    y = layer(x)
+    require_tensor(y, values.shape)
+    twin = values.clone().requires_grad_()
+    activated, kept = activation(twin), y.detach() != 0
+    require(not kept[activated == 0].any(), "Negative inputs must come out as 0.")
+    for sign, side in {"positive": activated > 0, "negative": activated < 0}.items():
+        dropped = _share(~kept[side]) if side.any() else p
+        hint = f"With p = {p}, it drops about {dropped:.0%} of the {sign} values."
+        require(abs(dropped - p) < _CHANCE, hint)
+    right = activated * kept / (1 - p)
+    require_close(y, right, "A kept value must be the activation's result, times 1 / (1 − p).")
+    y.backward(weights_like(y))
+    (right_grad,) = torch.autograd.grad(right, twin, weights_like(y))
+    require_close(leaf.grad, right_grad, "Backward must apply forward's factors to the gradient.")
+
+
+def draws_anew(layer: Layer, p: float) -> None:
+    """Two independent draws both drop with chance p²."""
+
+    def independent(one: Tensor, other: Tensor) -> bool:
+        return abs(_share(one & other) - p * p) < _CHANCE
+
+    first, *later = (layer(writable(torch.rand(SHAPE) + 1)[1]) == 0 for _ in range(3))
+    require(all(independent(first, mask) for mask in later), "Draw a new mask in each call.")
+    neighbours = (first.roll(step, dim) for dim in (0, 1) for step in (1, 2, 4))
+    require(all(independent(first, mask) for mask in neighbours), "Draw for each element alone.")
+
+
+def behaves_like_a_builtin(layer: Layer, other: Layer | None = None) -> None:
+    """What a larger graph asks of a backward that is right alone. `other` has other settings."""
+    values, incoming = torch.randn(SHAPE), weights_like(torch.empty(SHAPE))
+
+    def forward() -> tuple[Tensor, Tensor]:
+        leaf, x = writable(values)
+        return leaf, layer(x)
+
+    def backward(leaf: Tensor, y: Tensor) -> Tensor:
+        shared = incoming.clone()
+        (grad,) = torch.autograd.grad(y, leaf, shared, retain_graph=True)
+        hint = "Backward wrote into the incoming gradient, which another branch may share."
+        require(torch.equal(shared, incoming), hint)
+        return grad.clone()
+
+    def still_gives(right: Tensor, leaf: Tensor, y: Tensor) -> bool | None:
+        """None if PyTorch's version check refuses."""
+        try:
+            return close(backward(leaf, y), right)
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            return None
+
+    leaf, y = forward()
+    right = backward(leaf, y)
+    if not still_gives(right, leaf, y):
+        raise Miss("A second backward fails or differs. Leave what forward saved as it is.")
+    (other or layer)(writable(-values)[1])
+    if not still_gives(right, leaf, y):
+        raise Miss("A later call spoils this call's backward. Keep each call's state on its `ctx`.")
+    y.detach().neg_()
+    if still_gives(right, leaf, y) is False:
+        raise Miss(
+            "A later write to the output makes the gradient wrong, with no error. "
+            "Keep tensors with `ctx.save_for_backward`, which checks their versions."
+        )
+    without_faults(lambda: backward(*forward()))
+
+
+def _share(mask: Tensor) -> float:
+    return float(mask.float().mean())

@@ -1,0 +1,102 @@
+"""What holds for every exercise: a tick is earned, and a teacher can add a check."""
+
+import itertools
+import tracemalloc
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusedlab import lab
+from fusedlab.functional import relu_dropout
+from fusedlab.lab.exercises import grade
+from fusedlab.observe.interceptor import watching
+
+
+def lean(x):
+    return relu_dropout(x, 0.25, inplace=True)
+
+
+def wasteful(x):
+    return F.dropout(x, 0.25, inplace=True).relu_()
+
+
+def test_an_interrupt_in_any_call_of_the_answer_gives_no_verdict_and_leaves_nothing_on():
+    for stop_at in itertools.count():
+        calls = itertools.count()
+
+        def interrupted(x, calls=calls, stop_at=stop_at):
+            if next(calls) == stop_at:
+                raise KeyboardInterrupt
+            return lean(x)
+
+        try:
+            verdict = grade("lean block", interrupted)
+        except KeyboardInterrupt:
+            assert not tracemalloc.is_tracing()
+        else:
+            break
+    assert next(calls) == stop_at > 5
+    assert verdict.good
+    assert "32 bits" in grade("lean block", wasteful).text
+
+
+def test_a_hook_that_was_left_on_gives_no_tick():
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t):
+        verdict = grade("skip connection", lambda x: x.relu().add_(x))
+    assert verdict.good is None
+    assert "hook is on" in verdict.text
+
+
+def test_a_blind_spot_gives_no_tick():
+    def hidden(x):
+        for interceptor in watching():
+            interceptor.cannot_see("a part")
+        return x.relu() + x
+
+    verdict = grade("skip connection", hidden)
+    assert (verdict.good, verdict.text) == (None, "Cannot tell. The check could not see a part.")
+
+
+def test_memory_that_cannot_be_counted_gives_no_tick():
+    with torch.autograd.profiler.profile():
+        verdict = grade("lean block", lean)
+    assert verdict.good is None
+    assert "could not count the memory" in verdict.text
+
+
+def test_a_check_needs_no_grad_mode_of_the_notebook():
+    with torch.no_grad():
+        assert grade("skip connection", lambda x: x.relu() + x).good
+
+
+def test_a_teachers_exercise():
+    @lab.check("cube")
+    def check_cube(answer):
+        lab.same_function(answer, lambda x: x**3)
+        lab.require(answer(torch.ones(1).double()).dtype == torch.float64, "Keep the dtype.")
+
+    def cube(x):
+        return x * x * x
+
+    assert lab.exercise("cube")(cube) is cube
+    lab.assert_solved("cube", cube)
+    assert "Version error" in grade("cube", lambda x: (x * x).mul(x).add(0 * x.zero_())).text
+    with pytest.raises(AssertionError, match="Keep the dtype"):
+        lab.assert_solved("cube", lambda x: cube(x).float())
+
+
+@pytest.mark.parametrize("check", [lambda answer: False, lambda answer: (yield)])
+def test_a_check_that_returns_its_result_is_refused(check):
+    lab.check("returns")(check)
+    with pytest.raises(TypeError, match="a check returns nothing"):
+        grade("returns", 1)
+
+
+def test_bad_names_are_refused():
+    with pytest.raises(ValueError, match=r"no exercise 'nope'. Add it with @lab.check"):
+        lab.exercise("nope")
+    with pytest.raises(ValueError, match="already"):
+        lab.check("softplus")
+    with pytest.raises(TypeError, match="name the exercise"):
+        lab.check(print)
