@@ -7,12 +7,15 @@ from fusedlab.faults.data import Finding
 from fusedlab.faults.explain import Explanation, explain, watch
 from fusedlab.memory.measure import MemoryReport, compare, estimate, estimate_for_cuda, measure
 from fusedlab.ops.backends import backend_for, use_backend
+from fusedlab.recompute.lean import lean
+from fusedlab.recompute.report import LeanReport
 from fusedlab.rewrite.fuse import FuseReport, fuse
 
 __all__ = [
     "Explanation",
     "Finding",
     "FuseReport",
+    "LeanReport",
     "MemoryReport",
     "backend_for",
     "compare",
@@ -21,6 +24,7 @@ __all__ = [
     "explain",
     "functional",
     "fuse",
+    "lean",
     "measure",
     "nn",
     "use_backend",

@@ -49,6 +49,8 @@ class _Before:
 class Recorder(Observer):
     """One recording. Read `findings`, `ledger` and `interceptor.blind_spots` afterwards."""
 
+    needs_plain_saves = True
+
     def __init__(self, root: FrameType) -> None:
         self.interceptor = Interceptor(self)
         self.ledger = Ledger()

@@ -55,6 +55,8 @@ class Call:
 class Observer:
     """Override what you need. Methods run one at a time, hidden from every mode."""
 
+    needs_plain_saves = False  # if so, `lean` leaves each saved tensor in its node
+
     def before(self, call: Call) -> None:
         """The call is about to run."""
 

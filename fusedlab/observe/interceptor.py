@@ -30,6 +30,10 @@ class _Waiting(threading.local):
 waiting = _Waiting()
 
 
+class Economiser(TorchFunctionMode):
+    """A mode that changes what is saved, and not what is computed. Interceptors go beneath it."""
+
+
 class Interceptor(TorchFunctionMode):
     """Passes every call on unchanged. A fault in the observer becomes a blind spot, no more."""
 

@@ -12,13 +12,14 @@ import torch
 
 from fusedlab.observe import internals, wrappers
 from fusedlab.observe.calls import Op
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.interceptor import Economiser, Interceptor
 from fusedlab.observe.interrupts import interrupt_safe
 
 _FUNCTION, _C = "torch.autograd.function", "torch:_C._autograd"
 _as_op = partial(partial, wrappers.as_one_op)
 # Each row: the owner, its attribute, the wrapper, and what goes unseen if the attribute is missing.
-PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
+Row = tuple[str, str, Callable[..., Any], str | None]
+PATCHES: list[Row] = [
     ("torch.autograd", "_engine_run_backward", wrappers.run_backward, "backward passes"),
     (f"{_FUNCTION}:_SingleLevelFunction", "apply", wrappers.apply_function, "custom Functions"),
     (f"{_FUNCTION}:FunctionCtx", "mark_dirty", wrappers.mark_dirty, "custom Functions"),
@@ -29,9 +30,6 @@ PATCHES: list[tuple[str, str, Callable[..., Any], str | None]] = [
     (_C, "_unsafe_set_version_counter", _as_op(Op.RESET), None),
     ("torch:ScriptFunction", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("torch:ScriptMethod", "__call__", _as_op("TorchScript"), "TorchScript"),
-    ("torch.nn:TransformerEncoder", "forward", wrappers.keep_fast_path, None),
-    ("torch.nn:TransformerEncoderLayer", "forward", wrappers.keep_fast_path, None),
-    ("torch.nn:MultiheadAttention", "forward", wrappers.keep_fast_path, None),
     ("threading:Thread", "start", wrappers.start_thread, "other threads"),
 ]
 # From PyTorch 2.14 on, `Function.apply` is C code, which does not pass through its base class.
@@ -41,49 +39,72 @@ if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
         (f"{_FUNCTION}:BackwardCFunction", "__init__", wrappers.make_ctx, None),
     ]
 
-_lock = threading.Lock()
-_users: list[Interceptor] = []
-_undo = ExitStack()
-_unseen: list[str] = []
+_FAST_PATHS: list[Row] = [
+    (f"torch.nn:{layer}", "forward", wrappers.keep_fast_path, None)
+    for layer in ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
+]
+
+
+class _Patches:
+    """In place from the first user's entry to the last one's exit, on whichever threads."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.unseen: list[str] = []
+        self._rows, self._users = rows, 0
+        self._lock, self._undo = threading.Lock(), ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._install()
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+    def _install(self) -> None:
+        self.unseen.clear()
+        for path, name, wrapper, needed_for in self._rows:
+            try:
+                owner = pkgutil.resolve_name(path)
+                original = inspect.getattr_static(owner, name)
+            except (AttributeError, ImportError):
+                if needed_for:
+                    self.unseen.append(f"{needed_for}, because this PyTorch has no {name}")
+                continue
+            if name in vars(owner):
+                self._undo.callback(setattr, owner, name, original)
+            else:
+                self._undo.callback(delattr, owner, name)
+            setattr(owner, name, _stand_in(original, wrapper, is_classmethod=name == "apply"))
+
+
+_for_observers, fast_paths_kept = _Patches(PATCHES), _Patches(_FAST_PATHS)
 
 
 @interrupt_safe
 def observing(interceptor: Interceptor) -> Iterator[None]:
     """Show the interceptor what this thread does, and what the threads that it starts do."""
-    try:
-        with _lock:
-            _users.append(interceptor)
-            if len(_users) == 1:
-                _install()
-        for what in _unseen:
-            interceptor.cannot_see(what)
-        internals.swap_mode_stack(lambda modes: [*modes, interceptor])
-        yield
-    finally:
-        interceptor.stop()
-        with _lock:
-            _users.remove(interceptor)
-            if not _users:
-                _undo.close()
-        # By identity: the program may have left a mode of its own on top.
-        internals.swap_mode_stack(lambda modes: [m for m in modes if m is not interceptor])
-
-
-def _install() -> None:
-    _unseen.clear()
-    for path, name, wrapper, needed_for in PATCHES:
+    with _for_observers, fast_paths_kept:
         try:
-            owner = pkgutil.resolve_name(path)
-            original = inspect.getattr_static(owner, name)
-        except (AttributeError, ImportError):
-            if needed_for:
-                _unseen.append(f"{needed_for}, because this PyTorch has no {name}")
-            continue
-        if name in vars(owner):
-            _undo.callback(setattr, owner, name, original)
-        else:
-            _undo.callback(delattr, owner, name)
-        setattr(owner, name, _stand_in(original, wrapper, is_classmethod=name == "apply"))
+            for what in _for_observers.unseen:
+                interceptor.cannot_see(what)
+            internals.swap_mode_stack(lambda modes: _with(interceptor, modes))
+            yield
+        finally:
+            interceptor.stop()
+            # By identity: the program may have left a mode of its own on top.
+            internals.swap_mode_stack(lambda modes: [m for m in modes if m is not interceptor])
+
+
+def _with(interceptor: Interceptor, modes: list[Any]) -> list[Any]:
+    at = len(modes)
+    while at and isinstance(modes[at - 1], Economiser):
+        at -= 1
+    return [*modes[:at], interceptor, *modes[at:]]
 
 
 def _stand_in(original: Any, wrapper: Callable[..., Any], is_classmethod: bool) -> Any:

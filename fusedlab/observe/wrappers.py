@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from types import FrameType
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, CallKind, Op, tensors_in
-from fusedlab.observe.interceptor import Interceptor, waiting, watching
+from fusedlab.observe.interceptor import Economiser, Interceptor, waiting, watching
 from fusedlab.observe.internals import never_compiled
 
 Original = Callable[..., Any]
@@ -141,8 +142,11 @@ def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
 @never_compiled(nor_callees=False)
 def keep_fast_path(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Attention layers leave their fast path for evaluation if they find any mode at work."""
-    if module.training or (
-        torch.is_grad_enabled() and any(each.requires_grad for each in module.parameters())
-    ):
+    operands = chain(tensors_in(args[:1]), module.parameters())
+    if module.training or (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
         return original(module, *args, **kwargs)
-    return as_one_op(type(module).__name__, partial(original, module), *args, **kwargs)
+    old = internals.swap_mode_stack(lambda ms: [m for m in ms if not isinstance(m, Economiser)])
+    try:
+        return as_one_op(type(module).__name__, partial(original, module), *args, **kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)

@@ -65,7 +65,12 @@ def _as_in_a_terminal():
     signal.signal(signal.SIGINT, before)
 
 
-TOOLS = {"explain": lambda: fusedlab.explain(step), "watch": watched}
+def leanly():
+    with fusedlab.lean():
+        step()
+
+
+TOOLS = {"lean": leanly, "explain": lambda: fusedlab.explain(step), "watch": watched}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -1,0 +1,1 @@
+"""`lean`: hold less for backward, by computing again what is cheap to compute."""

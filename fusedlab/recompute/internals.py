@@ -1,0 +1,58 @@
+"""The private PyTorch APIs that only `lean` needs."""
+
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn.attention import SDPBackend
+
+from fusedlab.observe import internals
+
+_C: Any = torch._C
+_OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def tensors_sharing(tensor: Tensor) -> int:
+    """How many tensors there are on this one's storage, wherever they are held."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(internals.identity(storage)) - 1  # one use is `storage` itself
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a storage, a shape and strides say all about the tensor. `estimate`'s fakes count."""
+    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        is_dense = internals.has_values(tensor)
+    else:
+        is_dense = type(tensor) is FakeTensor and tensor.layout is torch.strided
+    return is_dense and not (tensor.is_inference() or tensor.is_conj() or tensor.is_neg())
+
+
+def in_custom_function() -> bool:
+    """A Function's forward, like inference mode, runs with forward-mode gradients off."""
+    return not _C._is_fwd_grad_enabled()
+
+
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def body_of(function: Any) -> Callable[..., Any]:
+    """A function of `torch.nn.functional` that does not hand itself to a mode, but its calls."""
+    scope = function.__globals__ | dict.fromkeys(_OVERRIDE_CHECKS, lambda *_: False)
+    body = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
+
+
+def attends_in_plain_ops(*args: Any, **kwargs: Any) -> bool:
+    """Whether `scaled_dot_product_attention` has no fused kernel for these arguments."""
+    return torch._fused_sdp_choice(*args, **kwargs) == SDPBackend.MATH.value
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
+    """The first half of PyTorch's own attention: given empty values, it has no second half."""
+    no_values = key.new_empty((*key.shape[:-1], 0))
+    return torch._scaled_dot_product_attention_math(query, key, no_values, mask, **options)[1]

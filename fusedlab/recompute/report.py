@@ -1,0 +1,99 @@
+"""What `lean` freed, what is still held, and why."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from html import escape
+
+from fusedlab.draw.tables import Cell, Rows, html_table, size, text_table, unit_for
+
+
+class Fate(Enum):
+    FREED = "computed again in backward"
+    COSTLY = "not cheap to compute again"
+    NO_SOURCE = "what it came from is not held"
+    TOO_FAR = "too many steps from what is held"
+    IN_USE = "your code still has it, or what it came from"
+    WRITTEN = "it was written to, or could be unseen"
+    OUTSIDE = "it was made where lean does not look"
+    EXTRA = "small operands and the parts of joins, in place of what was freed"
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One storage."""
+
+    maker: str
+    nbytes: int
+    fate: Fate
+    extra_bytes: int = 0  # held in its place
+
+
+class LeanReport:
+    """The bytes saved for backward in the block's last forward pass. Weights are not counted."""
+
+    def __init__(self) -> None:
+        self._bytes: dict[tuple[Fate, str], int] = {}  # the largest first
+
+    def tally(self, entries: Iterable[Entry]) -> None:
+        totals: Counter[tuple[Fate, str]] = Counter()
+        for entry in entries:
+            totals[entry.fate, entry.maker] += entry.nbytes - entry.extra_bytes
+            totals[Fate.EXTRA, "lean"] += entry.extra_bytes
+        self._bytes = {key: count for key, count in totals.most_common() if count}
+
+    @property
+    def freed(self) -> dict[str, int]:
+        """Bytes that are no longer held, by the call that made them."""
+        return self._by_maker(freed=True)
+
+    @property
+    def held(self) -> dict[str, int]:
+        """Bytes that are still held, by the call that made them."""
+        return self._by_maker(freed=False)
+
+    @property
+    def freed_bytes(self) -> int:
+        return sum(self.freed.values())
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(self.held.values())
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self._summary(), *(text_table(*table) for table in self._tables())])
+
+    def _repr_html_(self) -> str:
+        tables = "".join(html_table(*table) for table in self._tables())
+        return f"<p><b>{escape(self._summary())}</b></p>{tables}"
+
+    def _by_maker(self, freed: bool) -> dict[str, int]:
+        totals: Counter[str] = Counter()
+        for (fate, maker), count in self._bytes.items():
+            if (fate is Fate.FREED) == freed:
+                totals[maker] += count
+        return dict(totals.most_common())
+
+    def _summary(self) -> str:
+        freed, held = self.freed_bytes, self.held_bytes
+        if not freed + held:
+            return (
+                "lean saw nothing saved for backward. The report is filled when the block ends, "
+                "and leaves out what runs under no_grad, a checkpoint, torch.compile or explain."
+            )
+        return (
+            f"lean freed {size(freed)} of the {size(freed + held)} saved for backward "
+            f"({freed / (freed + held):.0%}), and {size(held)} is still held."
+        )
+
+    def _tables(self) -> list[Rows]:
+        unit, scale = unit_for(max(self._bytes.values(), default=0))
+        freed: list[tuple[Cell, ...]] = [(name, n / scale) for name, n in self.freed.items()]
+        held: list[tuple[Cell, ...]] = [
+            (maker, count / scale, fate.value)
+            for (fate, maker), count in self._bytes.items()
+            if fate is not Fate.FREED
+        ]
+        tables = [(("freed: made by", unit), freed), (("held: made by", unit, "because"), held)]
+        return [(columns, rows) for columns, rows in tables if rows]
