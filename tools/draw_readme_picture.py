@@ -1,5 +1,6 @@
 """Draw the README's version timeline from a real run."""
 
+import base64
 from pathlib import Path
 
 import torch
@@ -7,8 +8,9 @@ import torch.nn.functional as F
 
 import fusedlab
 from fusedlab.faults.display.timeline import draw_timeline
-from fusedlab.lab.blocks import Verdict, as_blocks
-from fusedlab.lab.render import still
+from fusedlab.lab.blocks import Verdict
+from fusedlab.lab.results import as_blocks
+from fusedlab.lab.screen import still
 
 
 def step() -> None:
@@ -22,4 +24,6 @@ if __name__ == "__main__":
     report = fusedlab.explain(step)
     timeline = draw_timeline(report.timeline, report.findings[0])
     bundle, _ = still(as_blocks([Verdict(report.verdict, False), timeline]))
-    (Path(__file__).parents[1] / "docs" / "timeline.png").write_bytes(bundle["image/png"])
+    (Path(__file__).parents[1] / "docs" / "timeline.png").write_bytes(
+        base64.b64decode(bundle["image/png"])
+    )

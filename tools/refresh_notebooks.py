@@ -6,8 +6,9 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
+from fusedlab.lab.screen import WIDGET_VIEW
+
 ROOT = Path(__file__).parents[1]
-_VIEW = "application/vnd.jupyter.widget-view+json"
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python"},
@@ -19,9 +20,10 @@ def refresh(path: Path) -> None:
     NotebookClient(notebook, record_timing=False, store_widget_state=False).execute()
     notebook.metadata = nbformat.from_dict(_METADATA)
     for cell in notebook.cells:
-        # A stored widget would reopen as "model not found", and hide its picture.
-        for output in cell.get("outputs", ()):
-            output.get("data", {}).pop(_VIEW, None)
+        for data in (output.get("data", {}) for output in cell.get("outputs", ())):
+            data.pop(WIDGET_VIEW, None)
+            if "image/png" in data:
+                data.pop("text/html", None)  # it holds the same picture, under a random name
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("data", True)]
     nbformat.write(notebook, path)

@@ -1,5 +1,6 @@
 """A picture as a list of shapes. As SVG it redraws in milliseconds and follows the page's theme."""
 
+import base64
 from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Literal
@@ -49,7 +50,16 @@ class Box:
     opacity: float = 1.0
 
 
-Shape = Text | Line | Box
+@dataclass(frozen=True)
+class Image:
+    x: float
+    y: float
+    width: float
+    height: float
+    png: bytes
+
+
+Shape = Text | Line | Box | Image
 
 
 @dataclass
@@ -70,12 +80,14 @@ class Drawing:
         return Drawing(*size, f"{self.description}. {other.description}", shapes)
 
     def svg(self) -> str:
+        """In a narrow window it scrolls, since its text would be too small if it shrank."""
         return (
+            '<div style="overflow-x:auto">'
             f'<svg xmlns="http://www.w3.org/2000/svg" role="img" width="{self.width:.0f}" '
             f'viewBox="0 0 {self.width:.0f} {self.height:.0f}" '
-            f'aria-label="{escape(self.description)}" style="max-width:100%;height:auto">'
-            + "".join(map(_element, self.shapes))
-            + "</svg>"
+            f'aria-label="{escape(self.description)}" height="{self.height:.0f}" '
+            f'style="max-width:{self.width:.0f}px;min-width:{0.88 * self.width:.0f}px;width:100%;'
+            'height:auto">' + "".join(map(_element, self.shapes)) + "</svg></div>"
         )
 
 
@@ -108,4 +120,9 @@ def _element(shape: Shape) -> str:
                 f'<rect x="{shape.x:.1f}" y="{shape.y:.1f}" width="{shape.width:.1f}" '
                 f'height="{shape.height:.1f}" rx="{shape.radius}" fill="{shape.fill or "none"}" '
                 f'stroke="{shape.outline or "none"}" stroke-width="1.5" opacity="{shape.opacity}"/>'
+            )
+        case Image():
+            return (
+                f'<image x="{shape.x}" y="{shape.y}" width="{shape.width}" height="{shape.height}" '
+                f'href="data:image/png;base64,{base64.b64encode(shape.png).decode()}"/>'
             )

@@ -1,7 +1,6 @@
 """Drawings made of cells: outcomes of pairs, small tensors, and a program at one of its lines."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, ORANGE, RED
@@ -9,15 +8,6 @@ from fusedlab.draw.palette import BLUE, GREEN, GREY, ORANGE, RED
 _OUTCOMES = {"right": (GREEN, "✓"), "error": (RED, "✗ error"), "wrong": (ORANGE, "≠ wrong")}
 _ROW = 24
 _VALUE_WIDTH = 54
-
-
-class ValueRow(NamedTuple):
-    """A small tensor. Values that differ from `before` are marked."""
-
-    name: str
-    values: Sequence[float]
-    remark: str = ""
-    before: Sequence[float] | None = None
 
 
 def matrix(outcomes: Mapping[tuple[str, str], str]) -> Drawing:
@@ -40,35 +30,34 @@ def matrix(outcomes: Mapping[tuple[str, str], str]) -> Drawing:
     return drawing
 
 
-def value_rows(rows: Sequence[ValueRow]) -> Drawing:
-    left = 14 + 7.2 * max([16, *(len(row.name) for row in rows)])
-    right = left + _VALUE_WIDTH * max((len(row.values) for row in rows), default=0) + 8
-    width = right + 7 * max((len(row.remark) for row in rows), default=0)
+def value_rows(rows: Mapping[str, Sequence[float]]) -> Drawing:
+    left = 14 + 7.2 * max([16, *map(len, rows)])
+    width = left + _VALUE_WIDTH * max(map(len, rows.values()), default=0) + 8
     drawing = Drawing(width, _ROW * len(rows) + 6, "Values of small tensors")
-    for at, row in enumerate(rows):
+    for at, (name, values) in enumerate(rows.items()):
         y = _ROW * (at + 0.5) + 3
-        drawing.add(Text(left - 8, y, row.name, 12, anchor="end"), Text(right, y, row.remark, 12))
-        for column, value in enumerate(row.values):
-            changed = row.before is not None and repr(row.before[column]) != repr(value)
-            x, colour = left + _VALUE_WIDTH * column, RED if changed else GREY
+        drawing.add(Text(left - 8, y, name, 12, anchor="end"))
+        for column, value in enumerate(values):
+            x = left + _VALUE_WIDTH * column
             drawing.add(
-                Box(x + 1, y - 10, _VALUE_WIDTH - 2, 20, colour, radius=3, opacity=0.2),
-                Text(x + _VALUE_WIDTH - 5, y, f"{value + 0:.2f}", 11.5, anchor="end", bold=changed),
+                Box(x + 1, y - 10, _VALUE_WIDTH - 2, 20, GREY, radius=3, opacity=0.2),
+                Text(x + _VALUE_WIDTH - 5, y, f"{value + 0:.2f}", 11.5, anchor="end"),
             )
     return drawing
 
 
-def listing(lines: Sequence[str], current: int) -> Drawing:
-    """Source lines, with an arrow at the one that has just run."""
-    width = 40 + 12 * MONO_WIDTH * max(map(len, lines))
-    drawing = Drawing(width, 20 * len(lines) + 6, "The program")
-    drawing.add(
-        Box(0, 20 * current + 3, width, 20, BLUE, opacity=0.18),
-        Text(6, 20 * current + 13, "→", 12, BLUE, bold=True),
-    )
-    for at, line in enumerate(lines):
-        colour = GREY if at > current else Text.colour
-        drawing.add(Text(26, 20 * at + 13, line, 12, colour, mono=True))
+def listing(lines: Mapping[int, str], current: range) -> Drawing:
+    """Source lines by their numbers, with an arrow at the statement at work."""
+    width = 56 + 12 * MONO_WIDTH * max(map(len, lines.values()))
+    drawing = Drawing(width, 18 * len(lines) + 10, "The program")
+    for at, (number, line) in enumerate(lines.items()):
+        y = 18 * at + 12
+        if number in current:
+            drawing.add(Box(0, y - 9, width, 18, BLUE, opacity=0.18))
+            drawing.add(Text(4, y, "→" * (number == current.start), 12, BLUE, bold=True))
+        drawing.add(
+            Text(38, y, str(number), 11, GREY, "end", mono=True), Text(48, y, line, 12, mono=True)
+        )
     return drawing
 
 

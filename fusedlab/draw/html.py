@@ -1,6 +1,7 @@
 """Sentences and code as HTML. Whatever a user wrote stays text."""
 
 import re
+from collections.abc import Sequence
 from html import escape
 
 from fusedlab.draw import palette
@@ -13,12 +14,14 @@ def prose_html(text: str) -> str:
     return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
 
 
-def verdict_html(text: str, good: bool | None) -> str:
+def verdict_html(text: str, good: bool | None, quotes: Sequence[str] = ()) -> str:
+    style = f"{MONO};opacity:.8;white-space:pre-wrap"
+    quoted = "".join(f'<div style="{style}">{escape(quote)}</div>' for quote in quotes)
     colour, mark = palette.MARKS[good]
     return (
         f'<div class="fusedlab-verdict tex2jax_ignore" style="border-left:4px solid {colour};'
         f'background:{colour}1c;padding:6px 10px;margin:6px 0;font-size:14px;line-height:1.4">'
-        f'<b style="color:{colour}">{mark}</b> {prose_html(text)}</div>'
+        f'<b style="color:{colour}">{mark}</b> {prose_html(text)}{quoted}</div>'
     )
 
 

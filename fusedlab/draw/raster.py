@@ -1,14 +1,16 @@
 """Drawings as one small PNG, for readers with no kernel and for sites that strip SVG."""
 
 import io
+from typing import Any
 
+import PIL.Image
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.patches import FancyBboxPatch, Polygon
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
-from fusedlab.draw.drawing import Box, Drawing, Line, Shape, Text
+from fusedlab.draw.drawing import Box, Drawing, Image, Line, Shape, Text
 from fusedlab.draw.palette import INK
 
 DPI = 100
@@ -22,7 +24,7 @@ def as_png(drawing: Drawing) -> bytes:
     canvas = FigureCanvasAgg(as_figure(drawing))
     canvas.figure.set_dpi(DPI * SCALE)
     canvas.draw()
-    image = Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
+    image = PIL.Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
     buffer = io.BytesIO()
     ImageOps.expand(image.convert("RGB"), _MARGIN, "white").quantize(128).save(buffer, "png")
     return buffer.getvalue()
@@ -36,6 +38,14 @@ def as_figure(drawing: Drawing) -> Figure:
     for shape in drawing.shapes:
         _draw(axes, shape)
     return figure
+
+
+def from_figure(figure: Any) -> Drawing:
+    """Somebody's own matplotlib figure, as a drawing of one image."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=DPI * SCALE, bbox_inches="tight")
+    width, height = (side / SCALE for side in PIL.Image.open(buffer).size)
+    return Drawing(width, height, "A figure", [Image(0, 0, width, height, buffer.getvalue())])
 
 
 def _draw(axes: Axes, shape: Shape) -> None:
@@ -62,6 +72,9 @@ def _draw(axes: Axes, shape: Shape) -> None:
             box = FancyBboxPatch((shape.x, shape.y), shape.width, shape.height, style)
             box.set(fc=_colour(shape.fill), ec=_colour(shape.outline), alpha=shape.opacity)
             axes.add_artist(box)
+        case Image():
+            edges = (shape.x, shape.x + shape.width, shape.y + shape.height, shape.y)
+            axes.imshow(PIL.Image.open(io.BytesIO(shape.png)), extent=edges, aspect="auto")
 
 
 def _colour(colour: str | None) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from fusedlab.faults.graph import Graph
 from fusedlab.observe.places import Place
 
 Kind = Literal["overwritten", "forbidden", "silent"]
@@ -114,3 +115,4 @@ class Finding:
     save_event: int | None = None
     write_event: int | None = None
     events: tuple[Event, ...] = ()  # the timeline around it, which outlasts the timeline's cap
+    graph: Graph | None = None  # the nodes around the one that saved

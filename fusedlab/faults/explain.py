@@ -14,6 +14,7 @@ from typing import Any
 from fusedlab.draw.html import page_html, preformatted_html, verdict_html
 from fusedlab.faults.data import Event, Finding, Step, Timeline
 from fusedlab.faults.display.findings import finding_html, finding_text
+from fusedlab.faults.display.graph import draw_graph
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
 from fusedlab.faults.recorder import Recorder
@@ -74,6 +75,7 @@ class Explanation:
             blocks.append(verdict_html(headline(finding), False))
             if at < _SHOWN:
                 blocks += [draw_timeline(self.timeline, finding).svg(), finding_html(finding)]
+                blocks += [draw_graph(finding.graph).svg()] if finding.graph else []
         if not self.findings:
             is_clean = self.error is None and not self.blind_spots
             blocks.append(verdict_html(self.verdict, True if is_clean else None))
@@ -133,12 +135,12 @@ def _watching(root: FrameType) -> Iterator[Explanation]:
 
 
 @interrupt_safe
-def recording(report: Explanation, root: FrameType) -> Iterator[None]:
+def recording(report: Explanation, root: FrameType) -> Iterator[Recorder]:
     """Fill in the report when the block ends, however it ends. Callers of `root` are left out."""
     recorder = Recorder(root)
     try:
         with recorder.recording():
-            yield
+            yield recorder
     except BaseException as error:
         report.error = error
         raise
@@ -162,9 +164,11 @@ def _summary(error: BaseException) -> str:
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
     def released(items: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: value for name, value in items if name not in ("events", "span")}
+        return {name: value for name, value in items if name not in ("events", "graph", "span")}
 
-    fields = dataclasses.asdict(dataclasses.replace(finding, events=()), dict_factory=released)
+    fields = dataclasses.asdict(
+        dataclasses.replace(finding, events=(), graph=None), dict_factory=released
+    )
     return {**fields, "summary": headline(finding)}
 
 

@@ -8,21 +8,23 @@ from torch import Tensor
 from fusedlab.faults import advice
 from fusedlab.faults.causes import cause_of_write
 from fusedlab.faults.data import Cause, Event, Finding, Kind, Step
+from fusedlab.faults.graph import Graph
 from fusedlab.faults.record.accounts import Save, Write
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.refusals import REFUSALS, blames_earlier_write
 from fusedlab.observe.places import Place
 
 MAX_FINDINGS = 100
+_PICTURES = 5  # each takes a walk over the whole graph
 _NEIGHBOURS = 4  # events kept on each side of a finding's save and of its write
 
 
 class Findings:
     """A fault that comes back in each iteration is one finding, with a count."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, picture: Callable[[Finding], Graph | None]) -> None:
         self.on_new: Callable[[Finding], None] = lambda finding: None
-        self._ledger = ledger
+        self._ledger, self._picture = ledger, picture
         self._found: dict[tuple[object, ...], Finding] = {}
         self._raised: tuple[int, str, Finding] | None = None  # not the error: it holds tensors
 
@@ -46,6 +48,8 @@ class Findings:
             self._found[key].count += 1
         elif error is not None or len(self._found) < MAX_FINDINGS:
             finding.fix = finding.fix or advice.fix_for(finding)
+            if error is not None or len(self._found) < _PICTURES:
+                finding.graph = self._picture(finding)
             finding.events = self._around(anchors)
             finding.step = self._ledger.steps + 1
             self._found[key] = finding
@@ -61,7 +65,7 @@ class Findings:
         finding = Finding(
             kind,
             cause=Cause.WRITE,
-            tensor=f"{saved.tensor} ({save.dtype}, {list(save.shape)})",
+            tensor=f"{save.account.label or saved.tensor} ({save.dtype}, {list(save.shape)})",
             why=advice.why_needed(node, save.slot),
             node=node,
             slot=save.slot,

@@ -7,18 +7,22 @@ import re
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusedlab.faults.data import Finding
 from fusedlab.faults.findings import Findings
+from fusedlab.faults.graph import Graph
 from fusedlab.faults.judge import Judge, mismatch_in
 from fusedlab.faults.record.accounts import Account, Save
 from fusedlab.faults.record.ledger import EXPORTS, Ledger
 from fusedlab.faults.record.lines import LineWatch
 from fusedlab.faults.record.nodes import NodeRecord, Nodes
+from fusedlab.faults.record.snapshot import Camera
 from fusedlab.faults.record.undeclared import FunctionInput, UndeclaredWrites
 from fusedlab.faults.refusals import refusal_in
 from fusedlab.observe import graph, internals
@@ -54,12 +58,13 @@ class Recorder(Observer):
     def __init__(self, root: FrameType) -> None:
         self.interceptor = Interceptor(self)
         self.ledger = Ledger()
-        self.findings = Findings(self.ledger)
+        self.findings = Findings(self.ledger, self._picture)
+        self._roots: list[list[Node]] = []  # of each backward pass that is running
         self._locator = Locator(root)
         self._judge = Judge(self.ledger, self.findings, self.interceptor)
-        self._nodes = Nodes(self.ledger, self.interceptor, self._prehook)
+        self.nodes = Nodes(self.ledger, self.interceptor, self._prehook)
         self._lines = LineWatch(self.ledger, self._locator, self.interceptor)
-        self._undeclared = UndeclaredWrites(self.ledger, self._nodes)
+        self._undeclared = UndeclaredWrites(self.ledger, self.nodes)
         self._running: NodeRecord | None = None  # whose saves go when it has run
         self._gradients: weakref.WeakSet[Account] = weakref.WeakSet()
         self._checkpoint_inputs: weakref.WeakKeyDictionary[Any, Save] = weakref.WeakKeyDictionary()
@@ -77,7 +82,7 @@ class Recorder(Observer):
                     raise
         finally:
             self._lines.stop()
-            self._nodes.forget()
+            self.nodes.forget()
             self.ledger.accounts.clear()
 
     def before(self, call: Call) -> None:
@@ -89,7 +94,8 @@ class Recorder(Observer):
             notes.function_inputs = self._undeclared.before_function(call)
         elif call.kind == "backward":
             edges = [root.node for root in call.args[0] if not isinstance(root, Tensor)]
-            self._nodes.discover(edges + graph.nodes_of(call.tensors), call, None, range(0))
+            self._roots.append(edges + graph.nodes_of(call.tensors))
+            self.nodes.discover(list(self._roots[-1]), call, None, range(0))
             self.ledger.begin_backward(self._locator.here(), keeps_graph=call.args[2])
             saves = (save for account in self._gradients for save in account.live_saves())
             notes.saved_gradients = [(save, save.version()) for save in saves]
@@ -109,10 +115,10 @@ class Recorder(Observer):
             ends = [output for output in outputs if not any(output is w for w in written)]
             roots = graph.nodes_of([*ends, *map(internals.base_of, written)])
             numbers = range(call.notes.first_node, internals.next_node_number())
-            made = self._nodes.discover(roots, call, place, numbers)
+            made = self.nodes.discover(roots, call, place, numbers)
             self._undeclared.check_use(call, made, place)
         if call.kind == "function":
-            self._nodes.dirty_ctx = None
+            self.nodes.dirty_ctx = None
             self._undeclared.after_function(call, call.notes.function_inputs, outputs, place)
         if self.ledger.exported:
             self._lines.start(place)
@@ -130,7 +136,7 @@ class Recorder(Observer):
             self.findings.add_refusal(refusal, error, tensor, event)
 
     def marked_dirty(self, ctx: Node) -> None:
-        self._nodes.dirty_ctx = ctx
+        self.nodes.dirty_ctx = ctx
 
     def unseen_function(self, ctx: Node) -> None:
         name = graph.node_name(ctx).removesuffix("Backward")
@@ -160,7 +166,7 @@ class Recorder(Observer):
         self.interceptor.tell(self._node_runs)
 
     def _node_runs(self) -> None:
-        if record := self._nodes.record_of(internals.running_node()):
+        if record := self.nodes.record_of(internals.running_node()):
             self._finish_node()
             for save in record.saves:
                 self.ledger.audit(save)
@@ -168,9 +174,12 @@ class Recorder(Observer):
             if self.ledger.passes and not self.ledger.passes[-1].keeps_graph:
                 self._running = record
 
+    def _picture(self, finding: Finding) -> Graph | None:
+        return Camera(self.nodes).around(list(chain(*self._roots)), finding.save_event)
+
     def _finish_node(self) -> None:
         if self._running:
-            self._nodes.finish(self._running)
+            self.nodes.finish(self._running)
         self._running = None
 
     def _raised(self, error: BaseException) -> None:
@@ -191,6 +200,7 @@ class Recorder(Observer):
         self._finish_node()
         self._judge.backward_ended()
         self.ledger.end_backward()
+        self._roots.pop()
         if not self.ledger.passes:
             self._undeclared.clear()
 

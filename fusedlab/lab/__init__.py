@@ -17,7 +17,7 @@ from fusedlab.lab.experiments import case, experiment, predict
 from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
-from fusedlab.lab.steps import stepper
+from fusedlab.lab.stepping import stepper
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [

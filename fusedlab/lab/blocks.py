@@ -8,11 +8,11 @@ from html import escape
 from torch import Tensor
 
 from fusedlab.draw.drawing import Box, Drawing, Text
-from fusedlab.draw.grids import ValueRow, paragraph, value_rows
+from fusedlab.draw.grids import paragraph, value_rows
 from fusedlab.draw.html import preformatted_html, prose_html, verdict_html
 from fusedlab.draw.palette import MARKS
 from fusedlab.draw.tables import Cell, html_table, text_table
-from fusedlab.memory.measure import Comparison
+from fusedlab.observe.places import SourceLine, where
 
 MAX_VALUES = 8
 _CHARACTERS = 104
@@ -28,17 +28,25 @@ class Content:
 class Verdict:
     text: str
     good: bool | None
+    lines: tuple[SourceLine | None, ...] = ()  # that the text speaks of; they are quoted under it
 
     @property
     def html(self) -> str:
-        return verdict_html(self.text, self.good)
+        return verdict_html(self.text, self.good, self._quotes())
 
     @property
     def picture(self) -> Drawing:
         (colour, mark), drawing = MARKS[self.good], _prose(self.text, left=28)
+        if quotes := self._quotes():
+            drawing = drawing.above(paragraph(quotes, 28, mono=True))
         shade = Box(0, 0, drawing.width, drawing.height, colour, opacity=0.12)
         drawing.add(shade, Text(8, 14, mark, 14, colour, bold=True))
         return drawing
+
+    def _quotes(self) -> list[str]:
+        quotes = {where(line): line.source for line in self.lines if line and line.source}
+        width = max(map(len, quotes), default=0)
+        return [f"{place:<{width}}  {source}" for place, source in quotes.items()]
 
 
 Block = Verdict | Content
@@ -58,6 +66,10 @@ def code(text: str) -> Content:
     return Content(preformatted_html(text.rstrip()), paragraph(text.splitlines(), mono=True))
 
 
+def remark(text: str) -> Content:
+    return Content(f'<p style="margin:4px 0">{prose_html(text)}</p>', _prose(text))
+
+
 def folded(title: str, html: str) -> Content:
     """Detail that the reader opens. A still picture leaves it out."""
     summary = f'<summary style="cursor:pointer">{escape(title)}</summary>'
@@ -66,27 +78,8 @@ def folded(title: str, html: str) -> Content:
 
 def values(tensors: Mapping[str, Tensor]) -> Drawing:
     """The first few values of each tensor, one tensor a row."""
-    return value_rows([ValueRow(name, first_values(tensor)) for name, tensor in tensors.items()])
-
-
-def first_values(tensor: Tensor) -> list[float]:
-    return tensor.detach().flatten()[:MAX_VALUES].double().tolist()
-
-
-def as_blocks(result: object) -> list[Block]:
-    """What a lesson's function returned: nothing, a thing to show, or any nesting of those."""
-    match result:
-        case tuple() | list() | None:
-            return [block for item in result or () for block in as_blocks(item)]
-        case Verdict() | Content():
-            return [result]
-        case str():
-            return [Content(f'<p style="margin:4px 0">{prose_html(result)}</p>', _prose(result))]
-        case Drawing():
-            return [Content(result.svg(), result)]
-        case Comparison():
-            return as_blocks(result.drawing())
-    return [code(repr(result))]
+    firsts = {name: t.detach().flatten()[:MAX_VALUES] for name, t in tensors.items()}
+    return value_rows({name: first.double().tolist() for name, first in firsts.items()})
 
 
 def _prose(text: str, left: float = 2) -> Drawing:

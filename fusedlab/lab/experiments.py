@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from fusedlab.lab.blocks import Block, Verdict, as_blocks
-from fusedlab.lab.controls import Control
+from fusedlab.lab.blocks import Block, Verdict
+from fusedlab.lab.controls import argument, options_of
 from fusedlab.lab.outcomes import outcome
 from fusedlab.lab.panels import Function, Panel, labelled
+from fusedlab.lab.results import as_blocks
 
 _GUESSES = {"?": None, "right gradient": "right", "an error": "error", "wrong gradient": "wrong"}
 
@@ -24,7 +25,7 @@ def experiment(
 
     def decorate(function: Function) -> Panel:
         settings = reference if isinstance(reference, Mapping) else {}
-        safe = {name: Control(name, controls[name]).argument(s) for name, s in settings.items()}
+        safe = {n: argument(n, options_of(controls[n]), s) for n, s in settings.items()}
 
         def twin(arguments: dict[str, Any]) -> Function | None:
             if not reference:
@@ -55,7 +56,8 @@ def predict(*, reference: Function | None = None) -> Callable[[Function], Panel]
     def decorate(function: Function) -> Panel:
         def body(your_guess: str | None) -> list[Block]:
             if your_guess is None:
-                return [Verdict("What will backward give? Choose, and the code runs.", None)]
+                choices = ", ".join(list(_GUESSES)[1:-1]) + f" or {list(_GUESSES)[-1]}"
+                return [Verdict(f"What will backward give: {choices}? Choose, and it runs.", None)]
             result = outcome(function, reference)
             is_right = result.kind == your_guess
             reply = "Your guess was right." if is_right else "That is not what happens."

@@ -1,6 +1,5 @@
 """Run a piece of code under the recorder, check its gradient, and say what happened."""
 
-import re
 import traceback
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -9,16 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedlab.draw.charts import curves
-from fusedlab.faults.data import Step
-from fusedlab.faults.display.findings import finding_html
-from fusedlab.faults.display.timeline import draw_timeline
-from fusedlab.faults.display.wording import headline
 from fusedlab.faults.explain import explain
-from fusedlab.lab.blocks import Block, Verdict, as_blocks, code, folded
+from fusedlab.lab.blocks import Block, Verdict
 from fusedlab.lab.panels import seeded
+from fusedlab.lab.results import as_blocks, details_of, pictures_of, verdict_of
 from fusedlab.observe import graph, internals
-from fusedlab.observe.places import Owner, owner_of
-from fusedlab.observe.tracebacks import without_our_frames
 
 Kind = Literal["right", "error", "wrong"]
 _PLOTTED = 64
@@ -31,9 +25,12 @@ class Outcome(NamedTuple):
 
 def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
     """Whether a gradient agrees with one that is known to be right."""
-    if got is None or right is None or got.shape != right.shape:
-        text = "Neither run has a gradient." if got is right else "The gradient is missing."
-        return Verdict(text, got is right)
+    if got is None and right is None:
+        return Verdict("Neither run has a gradient, so nothing was compared.", None)
+    if got is None or right is None:
+        return Verdict(f"The {'gradient' if got is None else 'reference'} is missing.", False)
+    if got.shape != right.shape:
+        return Verdict(f"The gradient has shape {list(got.shape)}, not {list(right.shape)}.", False)
     tolerance = 1e-5 + 8 * torch.finfo(got.dtype).eps
     wrong = int((~torch.isclose(got, right.to(got), tolerance, 1e-6, equal_nan=True)).sum())
     if wrong:
@@ -58,30 +55,21 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         first_node = internals.next_node_number()
         report = explain(attempt)
     graph.break_cycles(left_behind, first_node)
-    finding = report.findings[0] if report.findings else None
-    pictures = as_blocks(draw_timeline(report.timeline, finding)) * bool(report.timeline.events)
-    if finding:
-        pictures.append(folded("Why, and how to fix it", finding_html(finding)))
+    verdict, pictures = verdict_of(report), [*pictures_of(report), *details_of(report)]
     if report.error is not None:
-        trace = folded("The error as Python shows it", code(without_our_frames(report.error)).html)
-        is_explained = finding and finding.kind != "silent"
-        text = report.verdict if is_explained else _raised(report.error)
-        return Outcome("error", [Verdict(text, False), *pictures, trace])
+        return Outcome("error", [verdict, *pictures])
 
     blocks = _against(reference, returned[0]) if reference else as_blocks(returned[0])
     checks = [block for block in blocks if isinstance(block, Verdict)]
     rest = [*pictures, *(block for block in blocks if not isinstance(block, Verdict))]
     wrong = [check.text for check in checks if check.good is False]
-    if finding and checks and not wrong:
-        luck = headline(finding).replace("Silently wrong", "Right by luck")
-        return Outcome("right", [Verdict(luck, None), *rest])
-    if finding or wrong:
-        text = " ".join([report.verdict if finding else "No error.", *wrong])
-        return Outcome("wrong", [Verdict(text, False), *rest])
-    if not checks and not any(event.kind is Step.BACKWARD for event in report.timeline.events):
-        checks = [Verdict("It ran, but never called backward.", None)]
-    fine = Verdict("Works: nothing that backward needs was changed.", True)
-    return Outcome("right", [*(checks or [fine]), *rest])
+    if report.findings and checks and all(check.good for check in checks):
+        luck = verdict.text.replace("Silently wrong", "Right by luck")
+        return Outcome("right", [Verdict(luck, None, verdict.lines), *rest])
+    if report.findings or wrong:
+        text = " ".join([verdict.text if report.findings else "No error.", *wrong])
+        return Outcome("wrong", [Verdict(text, False, verdict.lines), *rest])
+    return Outcome("right", [*(checks or [verdict]), *rest])
 
 
 def _against(reference: Callable[[], object], result: object) -> list[Block]:
@@ -105,11 +93,3 @@ def _leaves(result: object) -> list[Tensor]:
     if not all(isinstance(leaf, Tensor) for leaf in leaves):
         raise TypeError("to compare gradients with a reference, return the leaf tensors")
     return leaves
-
-
-def _raised(error: BaseException) -> str:
-    """With no class name, which differs between releases of PyTorch."""
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if owner_of(frame.filename) is Owner.USER]
-    sentence = re.split(r"(?<=\.) |\n", str(error).strip())[0] or type(error).__name__
-    return f"Error{f' on line {lines[-1]}' if lines else ''}: {sentence.rstrip('.')}."

@@ -63,3 +63,34 @@ def break_cycles(tensors: list[Tensor], first_node: int) -> None:
 
 def node_name(node: Node) -> str:
     return node.name().rpartition("::")[2]
+
+
+def in_order(roots: list[Node]) -> list[Node]:
+    """Each node behind the roots, oldest first. A leaf's node comes just before its first user."""
+    found: dict[Node, None] = {}
+    waiting = list(roots)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    ordered: dict[Node, None] = {}
+    for node in sorted(found, key=internals.node_number):
+        leaves = [each for each, _ in node.next_functions if hasattr(each, "variable")]
+        ordered |= dict.fromkeys([*leaves, node])
+    return list(ordered)
+
+
+def nearest(nodes: list[Node], centre: Node, limit: int) -> list[Node]:
+    """Those of the nodes that are the fewest edges from the centre, in their order."""
+    if len(nodes) <= limit:
+        return nodes
+    neighbours: dict[Node, list[Node]] = {node: [] for node in nodes}
+    for node in nodes:
+        for earlier in (each for each, _ in node.next_functions if each in neighbours):
+            neighbours[node].append(earlier)
+            neighbours[earlier].append(node)
+    near = [centre]
+    for node in near:  # which grows as we go, breadth first
+        near += [each for each in dict.fromkeys(neighbours.get(node, ())) if each not in near]
+        del near[limit:]
+    return [node for node in nodes if node in near]

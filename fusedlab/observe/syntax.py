@@ -3,6 +3,7 @@
 import ast
 import linecache
 from functools import lru_cache
+from itertools import pairwise
 
 from fusedlab.observe.places import SourceLine
 
@@ -29,11 +30,21 @@ def callee_at(place: SourceLine | None) -> str | None:
     return ast.unparse(node.func) if isinstance(node := node_at(place), ast.Call) else None
 
 
-def assigned_name(place: SourceLine | None) -> str | None:
-    """The name that the line gives to the expression, if it is the whole right-hand side."""
-    match nodes_at(place):
-        case [node, ast.Assign([ast.Name() | ast.Attribute() as name], value), *_] if node is value:
-            return ast.unparse(name)
+def assigned_name(place: SourceLine | None, *callers: SourceLine) -> str | None:
+    """The name that the expression's own storage is given, by this line or after a `return`."""
+    for inner, outer in pairwise(nodes_at(place)):
+        match outer:
+            case ast.Assign([ast.Name() | ast.Attribute() as name]) if inner is outer.value:
+                return ast.unparse(name)
+            case ast.Return() | ast.Lambda() if callers:
+                return assigned_name(*callers)
+            case ast.IfExp() if inner is not outer.test:
+                continue
+            case ast.Attribute(attr=method) if method.endswith("_"):  # it returns its tensor
+                continue
+            case ast.Call() if inner is outer.func:
+                continue
+        break
     return None
 
 

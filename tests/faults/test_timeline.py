@@ -38,3 +38,37 @@ def test_a_clean_run_has_a_lane_for_each_saved_storage_and_nothing_red():
     assert at["Exp saves v0"].x - at["x"].x == at["Tanh saves v0"].x - at["y"].x
     assert at["x"].x < at["y"].x
     assert RED not in drawing.svg()
+
+
+def made_elsewhere():
+    return torch.ones(2), torch.ones(2, requires_grad=True).clone()
+
+
+def test_lanes_are_named_after_variables():
+    def run():
+        x = torch.ones(2).requires_grad_()
+        mask, hidden = made_elsewhere()
+        y = x.sin() if mask.any() else x
+        y *= mask
+        hidden.add_(y).mul_(torch.tensor([1.0, 2.0])).sum().backward()
+
+    names = {event.tensor for event in fusedlab.explain(run).timeline.events}
+    assert names == {"x", "y", "mask", "hidden", "torch.tensor([1.0, 2.0])", None}
+
+
+def test_a_finding_carries_the_graph_around_its_node():
+    def deep():
+        x = torch.ones(2, requires_grad=True)
+        for at in range(40):
+            x = x.tanh()
+            if at == 20:
+                x += 1
+        x.sum().backward()
+
+    report = fusedlab.explain(deep)
+    graph = report.findings[0].graph
+    assert [node.name[:3] for node in graph.nodes] == ["Tan", "Tan", "Tan", "Add", "Tan"]
+    assert graph.left_out == 38
+    spoiled = graph.nodes[2].saves[0]
+    assert (spoiled.version, graph.storage(spoiled.storage).version) == (0, 1)
+    assert "saved result at v0 ✗ overwritten" in report.to_html()

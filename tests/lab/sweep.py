@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 
 from fusedlab.lab.panels import Panel
-from fusedlab.lab.render import verdict_text
+from fusedlab.lab.screen import verdict_text
 
 ALL_COMBINATIONS_UP_TO = 150
 
@@ -27,7 +27,7 @@ def settings_to_try(panel):
     first = panel._settings()
     ranges = {name: choices(control.widget) for name, control in panel._controls.items()}
     every = [dict(zip(ranges, each, strict=True)) for each in itertools.product(*ranges.values())]
-    is_measuring = panel._is_long or "of the run" in panel._output.value
+    is_measuring = panel._is_long or "of the run" in panel._screen.output.value
     if len(every) <= ALL_COMBINATIONS_UP_TO and not is_measuring:
         return every
     single = [first | {n: v} for n, values in ranges.items() for v in values if v != first[n]]
@@ -39,8 +39,8 @@ def move_to(panel, settings):
         panel._controls[name].widget.value = value
         assert panel._failure is None, (settings, panel._failure)
     if panel._is_long:
-        panel._button.click()
-        assert panel._progress.value == 1
+        panel._screen.button.click()
+        assert panel._screen.progress.value == 1
     assert panel._failure is None, (settings, panel._failure)
     return verdict_text(panel._blocks)
 

@@ -1,20 +1,22 @@
 import pytest
 import torch
+from matplotlib.figure import Figure
 
+import fusedlab
 from fusedlab import lab
-from fusedlab.lab import kernels, panels
+from fusedlab.lab import kernels, screen
 
 
 @pytest.fixture(autouse=True)
 def shown(monkeypatch):
     bundles = []
-    monkeypatch.setattr(panels, "display", lambda data, **_: bundles.append(data))
+    monkeypatch.setattr(screen, "display", lambda data, **_: bundles.append(data))
     return bundles
 
 
 def move(panel, name, value):
     panel._controls[name].widget.value = value
-    return panel._output.value
+    return panel._screen.output.value
 
 
 def test_an_exception_in_a_callback_shows_in_the_panel_until_it_is_gone():
@@ -23,7 +25,7 @@ def test_an_exception_in_a_callback_shows_in_the_panel_until_it_is_gone():
         return lab.verdict(f"got {2 // n}")
 
     assert "ZeroDivisionError" in move(divide, "n", 0)
-    assert "got 2" not in divide._output.value
+    assert "got 2" not in divide._screen.output.value
     assert "ZeroDivisionError" not in move(divide, "n", 2)
 
 
@@ -35,8 +37,8 @@ def test_users_text_stays_text():
         print(tag)
         return lab.verdict(tag), tag, lab.table([tag], [[tag]]), lab.bars({tag: 1}, tag)
 
-    assert "<img" not in texts._output.value
-    assert texts._output.value.count("&lt;img src=x&gt;") >= 6
+    assert "<img" not in texts._screen.output.value
+    assert texts._screen.output.value.count("&lt;img src=x&gt;") >= 6
 
 
 def test_long_work_waits_for_run(shown):
@@ -50,15 +52,17 @@ def test_long_work_waits_for_run(shown):
 
     assert shown[-1]["text/plain"] == "• ran 2"
     assert "press Run" in move(slow, "n", 3)
-    slow._button.click()
-    assert (runs, "ran 3" in slow._output.value) == ([2, 3], True)
+    slow._screen.button.click()
+    assert (runs, "ran 3" in slow._screen.output.value) == ([2, 3], True)
 
 
 @pytest.mark.parametrize("has_cuda", [False, True])
 def test_the_device_control_appears_with_cuda(monkeypatch, has_cuda):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_cuda)
-    panel = lab.panel(device=lab.devices())(lambda device: lab.verdict(device))
-    assert len(panel._box.children[0].children) == has_cuda
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: has_cuda)
+        devices = lab.devices()
+    panel = lab.panel(device=devices)(lambda device: lab.verdict(device))
+    assert len(panel._screen.controls.children) == has_cuda
 
 
 @pytest.mark.parametrize(("guess", "reply"), [("an error", "was right"), ("right gradient", "not")])
@@ -72,7 +76,7 @@ def test_a_prediction_runs_only_after_the_guess(guess, reply):
 
     assert not runs
     assert reply in move(fault, "your_guess", guess)
-    assert "Version error" in fault._output.value
+    assert "Version error" in fault._screen.output.value
 
 
 def test_bad_controls_are_named():
@@ -97,3 +101,106 @@ def test_without_a_compiler_inductor_says_so(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     with pytest.raises(OSError, match="no C\\+\\+ compiler"):
         kernels.inductor_calls(torch.relu, torch.ones(2))
+
+
+def test_a_gradient_of_another_shape_or_none_at_all_earns_no_tick():
+    assert "shape [2], not [3]" in lab.gradients(torch.ones(2), torch.ones(3)).text
+    assert lab.gradients(None, None).good is None
+
+
+def test_a_default_or_a_setting_may_be_an_options_value(shown):
+    @lab.panel(act={"ReLU": torch.relu, "Tanh": torch.tanh}, size={"small": 2, "large": 8})
+    def sized(act=torch.tanh, size=8):
+        return lab.verdict(f"{act.__name__} {size}")
+
+    assert shown[-1]["text/plain"] == "• tanh 8"
+    sized.case("by value", act=torch.relu, size="small")
+    assert shown[-1]["text/plain"] == "• by value · relu 2"
+
+
+def spoiled():
+    torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
+
+
+def own_figure():
+    figure = Figure()
+    figure.subplots().plot([1, 2])
+    return figure
+
+
+@pytest.mark.parametrize(
+    ("make", "sign"),
+    [
+        (lambda: fusedlab.measure(torch.ones, 999), "<svg"),
+        (lambda: fusedlab.measure(torch.ones, 999).plot(), "<image"),
+        (lambda: fusedlab.explain(spoiled), "saved result at v0"),
+        (lambda: fusedlab.fuse(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())), "<table"),
+        (own_figure, "<image"),
+        (lambda: own_figure().axes[0], "<image"),
+    ],
+)
+def test_reports_and_figures_show_as_themselves(shown, make, sign):
+    panel = lab.panel()(make)
+    assert panel._failure is None
+    assert sign in panel._screen.output.value
+    assert len(shown[-1]["image/png"]) > 2000
+
+
+def test_a_generator_may_yield_or_return_a_chart():
+    def yields():
+        yield lab.bars({"first": 1}, "ms")
+        yield lab.verdict("done"), lab.bars({"last": 1}, "ms")
+
+    def returns():
+        yield 0.5
+        return lab.bars({"last": 1}, "ms")
+
+    for function in (yields, returns):
+        screen = lab.panel()(function)._screen
+        assert ">last<" in screen.output.value
+        assert ">first<" not in screen.output.value
+        assert screen.progress.value == 1
+
+
+def test_an_interrupted_panel_drops_its_old_result_and_can_run_again():
+    interrupts = [KeyboardInterrupt()]
+
+    @lab.panel(n=(0, 2))
+    def slow(n):
+        if n == 2 and interrupts:
+            torch.autograd.graph.save_on_cpu().__enter__()
+            torch.set_grad_enabled(False)
+            raise interrupts.pop()
+        return lab.verdict(f"got {n}")
+
+    assert "Interrupted" in move(slow, "n", 2)
+    assert "got" not in slow._screen.output.value
+    assert torch.is_grad_enabled()
+    assert not fusedlab.observe.internals.has_saved_tensor_hooks()
+    slow._screen.button.click()
+    assert "got 2" in slow._screen.output.value
+
+
+def test_a_verdict_quotes_the_lines_that_it_names():
+    @lab.experiment()
+    def fault():
+        y = torch.ones(2, requires_grad=True).exp()
+        y += 1
+        y.sum().backward()
+
+    assert "  y += 1</div>" in fault._blocks[0].html
+
+
+def test_every_gpus_generator_is_seeded_and_put_back(monkeypatch):
+    states = ["the notebook's"] * 2
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", states.__getitem__)
+    monkeypatch.setattr(
+        torch.cuda, "set_rng_state", lambda state, at: states.__setitem__(at, state)
+    )
+    monkeypatch.setattr(
+        torch.cuda, "manual_seed_all", lambda s: states.__setitem__(slice(2), [s, s])
+    )
+    assert lab.panel()(lambda: lab.verdict(str(states)))._blocks[0].text == "[0, 0]"
+    assert states == ["the notebook's"] * 2

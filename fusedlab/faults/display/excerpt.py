@@ -76,8 +76,8 @@ def _lanes(events: Sequence[Event], anchors: Sequence[int | None]) -> tuple[dict
             )
             weight = 1 if label == "parameter" else weight  # an optimizer writes them all
             weights[event.lane] += _FAULT if event.number in anchors else weight
-    written = sum(weight >= _WRITE for weight in weights.values())
-    count = min(max(written, 1 if anchors else 2), _MAX_LANES)
+    named = sum(weight >= _NAMED for weight in weights.values())
+    count = min(max(named, 1 if anchors else 2), _MAX_LANES)
     chosen = {lane for lane, _ in weights.most_common(count)}
     order = sorted((lane for lane in labels if lane in chosen), key=lambda at: weights[at] < _FAULT)
     return {lane: labels[lane] for lane in order}, len(labels) - len(chosen)

@@ -9,10 +9,10 @@ from torch import Tensor, UntypedStorage, nn
 
 from fusedlab.faults.data import Alias, Event
 from fusedlab.faults.record.fingerprint import Region, checksum
+from fusedlab.faults.record.names import label_for
 from fusedlab.observe import internals
 from fusedlab.observe.interrupts import holds_interrupts
-from fusedlab.observe.places import Place, attribute_name
-from fusedlab.observe.syntax import assigned_name, callee_at
+from fusedlab.observe.places import Place
 
 _MAX_ALIASES = 256
 _MAX_CHAIN = 4
@@ -60,6 +60,9 @@ class Save:
     def version(self, default: int | None = None) -> int | None:
         return default if self.counter is None else internals.version(self.counter)
 
+    def is_released(self) -> bool:
+        return self.event.number not in self.account.saves and self.bumped_by is None
+
     def has_moved(self) -> bool:
         return self.version(default=self.event.version) != self.event.version
 
@@ -75,6 +78,7 @@ class Account:
     weak_storage: "weakref.ref[UntypedStorage] | None"
     made_by: tuple[str, Place | None] | None = None
     label: str | None = None
+    is_named: bool = False  # or the label only stands in for a variable
     is_parameter: bool = False
     is_exported: bool = False  # NumPy or a raw pointer can reach it
     chains: dict[int, Chain] = field(default_factory=dict)  # by id: a weakref breaks swap_tensors
@@ -109,19 +113,9 @@ class Account:
             del self.chains[next(iter(self.chains))]
 
     def name(self, tensor: Tensor, op: str, place: Place | None) -> str:
-        """What a reader would call this memory. The first event on the account decides."""
-        if self.label is None:
-            base = internals.base_of(tensor)
-            self.is_parameter = isinstance(base, nn.Parameter)
-            may_be_member = place and place.module and (self.is_parameter or not base.requires_grad)
-            if place and may_be_member and (attribute := attribute_name(base)):
-                self.label = f"{_short_path(place)}.{attribute}"
-            elif self.is_parameter:
-                self.label = assigned_name(self.made_by[1] if self.made_by else None) or "parameter"
-            elif self.made_by:
-                self.label = _result_name(*self.made_by)
-            else:
-                self.label = f"tensor in {op}"
+        if self.label is None or not self.is_named:
+            self.is_parameter = isinstance(internals.base_of(tensor), nn.Parameter)
+            self.label, self.is_named = label_for(tensor, op, place, self.made_by)
         return self.label
 
 
@@ -153,17 +147,3 @@ class Accounts:
 
     def clear(self) -> None:
         self._by_storage.clear()
-
-
-def _result_name(op: str, place: Place | None) -> str:
-    is_called_here = op in (callee_at(place) or op)  # and not by a stock module
-    if place and place.module and (place.library or not is_called_here) and "(" in place.module:
-        return f"{_short_path(place)} output"
-    return assigned_name(place) or f"{op.strip('_').removesuffix('.apply')} output"
-
-
-def _short_path(place: Place) -> str:
-    """Such as "features.2", or "Linear.0" where the inner path is only a number."""
-    path = (place.module or "").partition(" ")[0]
-    inner = path.partition(".")[2]
-    return inner if inner[:1].isalpha() else path

@@ -51,6 +51,12 @@ class Nodes:
     def record_of(self, node: Node) -> NodeRecord | None:
         return node.metadata.get(self._mark)
 
+    def saves_of(self, node: Node) -> list[Save]:
+        """Those that the node keeps itself, and those that a hook packed for it."""
+        packed = (data for _, data in graph.saved_by(node) if isinstance(data, Packed))
+        tokens = [save for each in packed if (save := each.tokens.get(self._interceptor))]
+        return [*(record.saves if (record := self.record_of(node)) else ()), *tokens]
+
     def ensure_record(self, node: Node, place: Place | None) -> NodeRecord:
         if (record := self.record_of(node)) is None:
             record = NodeRecord(graph.node_name(node), place, node.register_prehook(self._prehook))

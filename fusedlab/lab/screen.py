@@ -1,0 +1,148 @@
+"""A panel's two outputs: the live widget, and a still picture that the saved notebook keeps.
+
+A widget dies with its kernel. So the still is an ordinary output, which follows the controls, and
+which style sheets hide for as long as the widget lives.
+"""
+
+import asyncio
+import base64
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import display
+
+from fusedlab.draw.drawing import Drawing
+from fusedlab.draw.palette import MARKS, ORANGE
+from fusedlab.draw.raster import as_png
+from fusedlab.lab.blocks import Block, Content, Verdict
+from fusedlab.lab.results import as_blocks
+from fusedlab.observe.interrupts import interrupt_safe
+
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
+_SETTLE_SECONDS = 0.7  # a still takes longer to make than a redraw, so it waits for a pause
+_RUN_ALL = "Choose <b>Run ▸ Run All Cells</b> to bring it to life."
+_LIVE_STYLE = f"""
+.fusedlab-panel .widget-toggle-buttons {{ display: flex; align-items: baseline; gap: 6px }}
+.fusedlab-panel .widget-toggle-buttons .widget-label {{ flex: none; width: auto }}
+.fusedlab-panel .widget-html-content {{ min-width: 0 }}
+.fusedlab-busy .fusedlab-result {{ opacity: .35; transition: opacity .1s .25s }}
+.fusedlab-working {{ position: absolute; z-index: 1; right: 8px; opacity: 0; pointer-events: none }}
+.fusedlab-busy .fusedlab-working {{ opacity: 1; transition: opacity .1s .25s }}
+.fusedlab-ended {{ display: none; border-left: 4px solid {ORANGE}; padding: 2px 10px }}
+.jupyter-widgets-disconnected .fusedlab-ended {{ display: block }}
+.jupyter-widgets-disconnected .fusedlab-working {{ display: none }}
+.fusedlab-controls.jupyter-widgets-disconnected {{ opacity: .4; pointer-events: none }}
+.fusedlab-panel .jupyter-widgets-disconnected::before,
+.fusedlab-panel.jupyter-widgets-disconnected::before {{ display: none }}
+"""
+# JupyterLab prints "model not found" for a widget whose kernel is gone.
+_STILL_STYLE = """
+.jp-OutputArea-child:has(+ .jp-OutputArea-child .fusedlab-still):not(:has(.fusedlab-panel)) {
+  display: none }
+"""
+
+
+class Screen:
+    def __init__(self, controls: list[Any], is_long: bool, run: Callable[[Any], None]) -> None:
+        self._id = f"fusedlab-{secrets.token_hex(6)}"
+        self._is_long, self._has_controls = is_long, bool(controls) or is_long
+        self._still: list[Block] = []
+        self._is_stored, self._timer = False, None
+        self.output = widgets.HTML().add_class("fusedlab-result")
+        self.progress = widgets.FloatProgress(max=1.0, layout={"height": "12px", "margin": "10px"})
+        self.button = widgets.Button(description="Run", icon="play", button_style="primary")
+        self.button.on_click(run)
+        self._runner = widgets.HBox([self.button, *[self.progress] * is_long])
+        self._runner.layout.display = None if is_long else "none"
+        self.controls = widgets.HBox(
+            controls, layout={"flex_flow": "row wrap", "align_items": "center"}
+        )
+        top = widgets.VBox([self.controls, self._runner]).add_class("fusedlab-controls")
+        ended = f'<div class="fusedlab-ended">The kernel has stopped or restarted. {_RUN_ALL}</div>'
+        notes = widgets.HTML(
+            f"<style>{_LIVE_STYLE} .{self._id}, .jp-OutputArea-child:has(.{self._id}) "
+            '{ display: none !important }</style><b class="fusedlab-working">Running…</b>'
+            + ended
+            * self._has_controls,
+            layout={"margin": "0"},
+        )
+        self.box = widgets.VBox([top, notes, self.output]).add_class("fusedlab-panel")
+
+    def open(self) -> None:
+        view = {"model_id": self.box.model_id, "version_major": 2, "version_minor": 0}
+        display({WIDGET_VIEW: view}, raw=True)
+
+    @interrupt_safe
+    def busy(self) -> Iterator[None]:
+        self.box.add_class("fusedlab-busy")
+        if self._is_long:
+            self.button.disabled, self.progress.value = True, 0.0
+        else:
+            self._runner.layout.display = "none"
+        try:
+            yield
+            if self._is_long:
+                self.progress.value = 1.0
+        finally:
+            self.button.disabled = False
+            self.box.remove_class("fusedlab-busy")
+
+    def offer_run(self) -> None:
+        self._runner.layout.display = None
+
+    def draw(self, blocks: Sequence[Block], caption: str) -> None:
+        self.output.value = live_html(blocks)
+        self._still = as_blocks([caption or None, blocks])
+        if self._is_stored:
+            self._store_after_a_pause()
+
+    def store_now(self) -> None:
+        data, metadata = still(self._still)
+        note = f"This is a still picture. {_RUN_ALL}" if self._has_controls else ""
+        data["text/html"] = (
+            f'<div class="fusedlab-still {self._id}"><style>{_STILL_STYLE}</style><p>{note}</p>'
+            f'<div style="overflow-x:auto"><img width="{metadata["image/png"]["width"]}" '
+            f'style="max-width:none" alt="{escape(data["text/plain"])}" '
+            f'src="data:image/png;base64,{data["image/png"]}"></div></div>'
+        )
+        display(data, metadata=metadata, raw=True, display_id=self._id, update=self._is_stored)
+        self._is_stored = True
+
+    def _store_after_a_pause(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        try:
+            loop: Any = asyncio.get_running_loop()
+        except RuntimeError:  # no kernel, and so no notebook to save
+            return
+        self._timer = loop.call_later(_SETTLE_SECONDS, self.store_now)
+
+
+def show_still(verdicts: Sequence[Block]) -> None:
+    display({"text/html": live_html(verdicts), "text/plain": verdict_text(verdicts)}, raw=True)
+
+
+def live_html(blocks: Sequence[Block]) -> str:
+    folded_last = sorted(blocks, key=lambda block: isinstance(block, Content) and not block.picture)
+    body = "".join(f'<div style="overflow-x:auto">{block.html}</div>' for block in folded_last)
+    return f'<div class="tex2jax_ignore" style="line-height:1.4">{body}</div>'
+
+
+def verdict_text(blocks: Sequence[Block]) -> str:
+    verdicts = (block for block in blocks if isinstance(block, Verdict))
+    return "\n".join(f"{MARKS[each.good][1]} {each.text}" for each in verdicts)
+
+
+def still(blocks: Sequence[Block]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A mime bundle with its metadata: a picture for the reader, and the verdicts for nbval."""
+    pictures = [picture for block in blocks if (picture := block.picture)]
+    page = reduce(Drawing.above, pictures, Drawing(1, 1, ""))
+    data = {
+        "image/png": base64.b64encode(as_png(page)).decode(),
+        "text/plain": verdict_text(blocks),
+    }
+    return data, {"image/png": {"width": round(page.width)}}
