@@ -30,8 +30,8 @@ _LIVE_STYLE = f"""
 .fusedlab-panel .widget-toggle-buttons .widget-label {{ flex: none; width: auto }}
 .fusedlab-panel .widget-html-content {{ min-width: 0 }}
 .fusedlab-busy .fusedlab-result {{ opacity: .35; transition: opacity .1s .25s }}
-.fusedlab-working {{ position: absolute; z-index: 1; right: 8px; opacity: 0; pointer-events: none }}
-.fusedlab-busy .fusedlab-working {{ opacity: 1; transition: opacity .1s .25s }}
+.fusedlab-working {{ position: absolute; z-index: 1; right: 8px; visibility: hidden }}
+.fusedlab-busy .fusedlab-working {{ visibility: visible; transition: visibility 0s .25s }}
 .fusedlab-ended {{ display: none; border-left: 4px solid {ORANGE}; padding: 2px 10px }}
 .jupyter-widgets-disconnected .fusedlab-ended {{ display: block }}
 .jupyter-widgets-disconnected .fusedlab-working {{ display: none }}
@@ -49,7 +49,7 @@ _STILL_STYLE = """
 class Screen:
     def __init__(self, controls: list[Any], is_long: bool, run: Callable[[Any], None]) -> None:
         self._id = f"fusedlab-{secrets.token_hex(6)}"
-        self._is_long, self._has_controls = is_long, bool(controls) or is_long
+        self._is_long = is_long
         self._still: list[Block] = []
         self._is_stored, self._timer = False, None
         self.output = widgets.HTML().add_class("fusedlab-result")
@@ -102,9 +102,9 @@ class Screen:
 
     def store_now(self) -> None:
         data, metadata = still(self._still)
-        note = f"This is a still picture. {_RUN_ALL}" if self._has_controls else ""
         data["text/html"] = (
-            f'<div class="fusedlab-still {self._id}"><style>{_STILL_STYLE}</style><p>{note}</p>'
+            f'<div class="fusedlab-still {self._id}"><style>{_STILL_STYLE}</style>'
+            f'<p style="opacity:.7">This is a still picture. {_RUN_ALL}</p>'
             f'<div style="overflow-x:auto"><img width="{metadata["image/png"]["width"]}" '
             f'style="max-width:none" alt="{escape(data["text/plain"])}" '
             f'src="data:image/png;base64,{data["image/png"]}"></div></div>'

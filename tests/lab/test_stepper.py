@@ -152,7 +152,7 @@ def test_a_save_is_the_storage_itself_and_a_write_moves_the_counter_and_grad_fn(
     assert len(saved.graph.storages) == 2
     assert exp.saves[0].storage == saved.graph.name("y").storage
     assert narrate(written, saved) == (
-        "`y.grad_fn` moves to MulBackward0. The write takes `y` to version 1. "
+        "The write takes `y` to version 1. `y.grad_fn` moves to MulBackward0. "
         "ExpBackward0 saved `y` at version 0, and can no longer read it."
     )
     drawn = texts(draw_graph(written.graph, saved.graph))

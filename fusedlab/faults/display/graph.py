@@ -12,7 +12,9 @@ from fusedlab.faults.display.numbers import listed, short
 from fusedlab.faults.graph import Flow, Graph, GraphNode, Name, Saved, SaveState, Storage
 
 _NODE_LEFT, _NODE_WIDTH, _STORAGE_LEFT = 46, 262, 368
-_CELL, _CELLS_IN_A_ROW, _LINE, _GAP, _TOP = 44, 6, 18, 18, 26
+_CELL, _CELLS_IN_A_ROW = 44, 6
+_LINE, _GAP, _TOP = 17, 15, 26
+_CHARACTERS = 46  # in a line of a node
 _STATES = {
     SaveState.HELD: (BLUE, ""),
     SaveState.OVERWRITTEN: (RED, " ✗ overwritten"),
@@ -64,7 +66,7 @@ class _Picture:
             text = f"{name.text}.grad_fn" + " moved here" * has_moved
             y += _LINE
             add(Text(x, y, f"▸ {text}", 11.5, ORANGE if has_moved else INK, bold=has_moved))
-        for saved in node.saves:
+        for saved in sorted(node.saves, key=lambda saved: saved.storage or -1):  # so none cross
             y += _LINE
             colour, remark = _STATES[saved.state]
             add(Text(x, y, _saved_text(saved) + remark, 11.5, colour, bold=colour == RED))
@@ -92,9 +94,11 @@ class _Picture:
         if node.leaf:
             return [f"{node.leaf}.grad = {listed(node.leaf_grad)}"]
         received, passed = self._flows.get(node.number, Flow(()))
-        return [f"gets {listed(each)}" for each in received if each] + [
-            f"passes on {listed(each)}" for each in passed or () if each
-        ]
+        got, gave = ([listed(v) for v in values or () if v] for values in (received, passed))
+        line = f"gradient {', '.join(got)} → {', '.join(gave)}"
+        if gave and len(line) <= _CHARACTERS:
+            return [line]
+        return [f"gradient {each}" for each in got] + [f"→ {each}" for each in gave]
 
     def _edges(self) -> None:
         """A neighbour gets a straight arrow. Any other edge goes round by the left."""
@@ -114,7 +118,11 @@ class _Picture:
 
     def _level_of(self, storage: Storage) -> float:
         """Beside the first node that saved it or made it."""
-        makers = (name.grad_fn for name in self._graph.names if name.storage == storage.number)
+        names = [name for name in self._graph.names if name.storage == storage.number]
+        makers = [name.grad_fn for name in names]
+        makers += [
+            node.number for node in self._graph.nodes if node.leaf in (n.text for n in names)
+        ]
         tops = [self._spans[maker][0] for maker in makers if maker in self._spans]
         tops += [y - 20 for saved, y in self._pointers if saved.storage == storage.number]
         return min(tops, default=0)

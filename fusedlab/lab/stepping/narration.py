@@ -14,7 +14,7 @@ def narrate(now: Moment, before: Moment | None) -> str:
     if now.flows is not None:
         return "Backward starts. It runs each node once, from the last to the first."
     old = before.graph if before else Graph()
-    sentences = [*_names(now.graph, old), *_writes(now.graph, old), *_saves(now.graph, old)]
+    sentences = [*_writes(now.graph, old), *_names(now.graph, old), *_saves(now.graph, old)]
     return " ".join(sentences) or "No name, storage or node changes."
 
 
