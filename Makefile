@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: lab test lint notebooks gpu
 
 lab: .venv/has-lab
-	$(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
+	JUPYTER_CONFIG_PATH="$(CURDIR)/fusedlab/cli/jupyter" $(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
 
 # Two workers share the cores, so their idle threads must sleep instead of spinning.
 test: .venv/has-test

@@ -44,7 +44,7 @@ def run_lab(arguments: argparse.Namespace) -> int:
         arguments.parser.exit(2, 'fusedlab lab needs the lab extra: pip install "fusedlab[lab]"\n')
     run_lessons(arguments)
     command = [sys.executable, "-m", "jupyterlab", _lessons()[0].name, *arguments.flags]
-    server = subprocess.Popen(command, cwd=arguments.folder)
+    server = subprocess.Popen(command, cwd=arguments.folder, env=with_line_numbers())
     while True:
         try:
             return server.wait()
@@ -57,3 +57,9 @@ def _lessons() -> list[Path]:
     package = Path(__file__).parents[1]
     home = package if (package / "notebooks").is_dir() else package.parent
     return sorted(home.glob("notebooks/[0-9][0-9]_*.ipynb"))
+
+
+def with_line_numbers() -> dict[str, str]:
+    """The environment, with our default settings for JupyterLab. The user's own come first."""
+    paths = (os.environ.get("JUPYTER_CONFIG_PATH"), str(Path(__file__).parent / "jupyter"))
+    return os.environ | {"JUPYTER_CONFIG_PATH": os.pathsep.join(filter(None, paths))}

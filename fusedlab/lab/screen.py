@@ -67,7 +67,7 @@ class Screen:
             f"<style>{_LIVE_STYLE} .{self._id}, .jp-OutputArea-child:has(.{self._id}) "
             '{ display: none !important }</style><b class="fusedlab-working">Running…</b>'
             + ended
-            * self._has_controls,
+            * bool(controls or is_long),
             layout={"margin": "0"},
         )
         self.box = widgets.VBox([top, notes, self.output]).add_class("fusedlab-panel")

@@ -12,6 +12,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
+from fusedlab.cli.lessons import with_line_numbers
+
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 IDLE = """() => {
@@ -38,7 +40,7 @@ def jupyterlab(home: Path, notebooks: Path):
         "JUPYTER_RUNTIME_DIR": "runtime",
         "JUPYTER_CONFIG_DIR": "config",
     }
-    env = os.environ | {name: str(home / folder) for name, folder in folders.items()}
+    env = with_line_numbers() | {name: str(home / folder) for name, folder in folders.items()}
     env["JUPYTER_TOKEN"] = secrets.token_hex()
     command = [sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"]
     command += ["--LabApp.expose_app_in_browser=True", "--LabApp.extension_manager=readonly"]

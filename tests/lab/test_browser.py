@@ -3,11 +3,12 @@
 import os
 import re
 
+import nbformat
 import pytest
 from playwright.sync_api import expect
 
-from tests.lab.browser import CHROMIUM, jupyterlab, lesson_after_run_all
-from tests.lab.course import FOLDER, LESSONS
+from tests.lab.browser import CHROMIUM, IDLE, command, jupyterlab, lesson_after_run_all
+from tests.lab.course import FOLDER, LESSONS, read
 
 # The control's label, the option to click or None, and the verdict before and after.
 MOVES = {
@@ -22,6 +23,14 @@ MOVES = {
     "08": ("layer", "fused", "Eager moves", "Fused moves"),
     "09": ("repair", "none", "the gradient matches", "Version error"),
 }
+TEACHERS_CELLS = [
+    "import time\nfrom fusedlab import lab",
+    """@lab.panel(n=(1, 3))
+def slow(n=1):
+    time.sleep(60 * (n == 2))
+    return lab.verdict(f"n is {n}"), lab.bars({"n": n}, "")""",
+    "lab.show(lab.bars({'no controls': 1}, ''))",
+]
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +38,11 @@ def server(tmp_path_factory):
     if CHROMIUM is None:
         reason = "no Chromium on the PATH"
         pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
-    with jupyterlab(tmp_path_factory.mktemp("lab"), FOLDER) as address:
+    home = tmp_path_factory.mktemp("lab")
+    with jupyterlab(home, FOLDER) as address:
+        notebook = read(LESSONS[0])
+        notebook.cells = [nbformat.v4.new_code_cell(cell) for cell in TEACHERS_CELLS]
+        nbformat.write(notebook, home / "notebooks/teacher.ipynb")
         yield address
 
 
@@ -52,3 +65,37 @@ def test_a_control_changes_the_verdict(server, name):
         expect(verdict).to_contain_text(after, timeout=60_000)
         assert page.locator("[data-mime-type$='stderr']").count() == 0
         assert page.locator(".jp-OutputArea").get_by_text("model not found").count() == 0
+
+
+def test_a_panel_survives_the_stop_button_a_narrow_window_a_restart_and_a_second_visit(server):
+    patiently = {"timeout": 60_000}
+    with lesson_after_run_all(server, "teacher.ipynb") as page:
+        panel, stills = page.locator(".fusedlab-panel").first, page.locator(".fusedlab-still img")
+        expect(stills).to_have_count(2, **patiently)
+        expect(stills.first).to_be_hidden()
+        expect(page.locator(".jp-CodeCell .cm-lineNumbers").first).to_be_visible()
+
+        panel.locator(".noUi-handle").press("ArrowRight")
+        expect(panel.get_by_text("Running…")).to_be_visible(**patiently)
+        command(page, "notebook:interrupt-kernel")
+        expect(panel.locator(".fusedlab-verdict")).to_contain_text("Interrupted", **patiently)
+        expect(panel.get_by_role("button", name="Run")).to_be_visible()
+        panel.locator(".noUi-handle").press("ArrowRight")
+        expect(stills.first).to_have_attribute("alt", "• n is 3", **patiently)
+
+        page.set_viewport_size({"width": 600, "height": 1400})
+        assert panel.locator("svg").bounding_box()["width"] > 550 > panel.bounding_box()["width"]
+
+        command(page, "docmanager:save")
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+        expect(panel.get_by_text("has stopped or restarted")).to_be_visible(**patiently)
+        expect(panel.locator(".fusedlab-controls")).to_have_css("pointer-events", "none")
+
+        page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
+        page.reload()
+        page.wait_for_function(IDLE)
+        expect(page.get_by_text("model not found")).to_have_count(2, **patiently)
+        shown = page.locator(".jp-Notebook").inner_text()
+        assert ("model not found" in shown, shown.count("Run All Cells")) == (False, 2)
+        expect(stills.first).to_be_visible()
+        expect(stills.first).to_have_attribute("alt", "• n is 3")
