@@ -23,13 +23,18 @@ def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
         # compiler cannot merge two calls into one mask.
         seed = torch.randint(2**63 - 1, (), device=x.device)
 
-    records = x.requires_grad and torch.is_grad_enabled()
-    compiled_write = request.inplace and torch.compiler.is_compiling()
-    # With nothing to drop and no bit to save, PyTorch's own op is exact to the last bit.
-    stock_will_do = seed is None and not (
-        records and (recipe.rule.saves == "bit" or compiled_write)
-    )
-    is_traced = internals.is_exporting() or torch.jit.is_tracing() or internals.is_transformed()
-    if stock_will_do or is_traced:
+    compiling = torch.compiler.is_compiling()
+    if (
+        (seed is None and _stock_will_do(x, request, compiling))
+        or torch.jit.is_tracing()
+        or internals.is_transformed()
+        or (internals.is_exporting() if compiling else x.is_neg() or not internals.SHOWS_VIEWS)
+    ):
         return traced.in_plain_ops(x, request, seed)
-    return (traced.write_by_copy if compiled_write else eager.run)(x, request, seed)
+    return (traced.for_compiler if compiling else eager.run)(x, request, seed)
+
+
+def _stock_will_do(x: Tensor, request: Request, compiling: bool) -> bool:
+    """With nothing to drop and no bit to save, PyTorch's own op is exact to the last bit."""
+    records = x.requires_grad and torch.is_grad_enabled()
+    return not (records and (request.recipe.rule.saves == "bit" or (compiling and request.inplace)))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-import importlib.util
+import warnings
 from collections.abc import Iterator
 from contextvars import ContextVar
 from types import ModuleType
@@ -16,6 +16,8 @@ _MODULES = {
     "numba": "fusedlab.ops.cpu.launch",
     "triton": "fusedlab.ops.cuda.launch",
 }
+_NATIVE = {"cpu": "numba", "cuda": "triton"}
+_warned: set[torch.device] = set()
 _forced: ContextVar[str | None] = ContextVar("fusedlab_backend", default=None)
 
 
@@ -49,19 +51,48 @@ def load(name: str) -> ModuleType:
     return importlib.import_module(_MODULES[name])
 
 
+def warn_of_no_kernel(tensor: Tensor) -> None:
+    """Say, once a device, that the reference is slow. Not to a user who asked for it."""
+    device, dtype = tensor.device, tensor.dtype
+    if _forced.get() is None and device not in _warned:
+        native = _NATIVE.get(device.type)
+        cause = f" ({_obstacle(native, device, dtype)})" if native else ""
+        _warn_once(
+            device,
+            f"fusedlab has no kernel for {dtype} on {device}{cause}. The fused ops are slow there: "
+            "PyTorch's own activation and dropout are faster, and need less memory at their peak.",
+        )
+
+
 @functools.cache
 def _choose(device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
-    if forced is None:
-        native = {"cpu": "numba", "cuda": "triton"}.get(device.type, "reference")
-        return "reference" if _obstacle(native, device, dtype) else native
-    if obstacle := _obstacle(forced, device, dtype):
-        raise RuntimeError(f"the {forced} back end cannot run {dtype} on {device}: {obstacle}")
-    return forced
+    if forced is not None:
+        if obstacle := _obstacle(forced, device, dtype):
+            raise RuntimeError(f"the {forced} back end cannot run {dtype} on {device}: {obstacle}")
+        return forced
+    native = _NATIVE.get(device.type, "reference")
+    if _obstacle(native, device, dtype):
+        return "reference"
+    if native == "triton" and (failure := load(native).first_use_failure(device, dtype)):
+        _warn_once(
+            device,
+            f"fusedlab's Triton kernels failed their check with {dtype} on {device}, "
+            f"so it falls back to plain PyTorch operations. {failure}",
+        )
+        return "reference"
+    return native
 
 
 def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if name == "reference":
         return None
-    if importlib.util.find_spec(name) is None:
-        return f"{name} is not installed"
-    return load(name).obstacle(device, dtype)
+    try:
+        return load(name).obstacle(device, dtype)
+    except ImportError as error:
+        return f"{name} cannot be imported: {error}"
+
+
+def _warn_once(device: torch.device, message: str) -> None:
+    if device not in _warned:
+        _warned.add(device)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -21,7 +21,7 @@ def check_tensor(x: Tensor) -> None:
 
 def write_refusal(x: Tensor) -> str | None:
     """Why x may not be overwritten, or None if it may."""
-    if may_overlap(x):
+    if not x.is_contiguous() and may_overlap(x):
         return (
             "the input's elements overlap in memory (as after expand or unfold), "
             "so it cannot be written in place"
@@ -36,7 +36,7 @@ def write_refusal(x: Tensor) -> str | None:
     if base is not x:
         if origin := internals.unwritable_view(x):
             return f"the input {origin}, and is being modified inplace, which autograd forbids"
-        if base.is_leaf and base.requires_grad:
+        if base.is_leaf:
             return (
                 "a view of a leaf Variable that requires grad "
                 "is being used in an in-place operation"

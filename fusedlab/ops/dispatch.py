@@ -1,7 +1,8 @@
-"""The door to the kernels.
+"""The door to the kernels. Only real memory of the right shape, dtype and device gets through.
 
 A kernel works on raw memory, where PyTorch cannot see it. Whenever something has to see it (a
-compiler, fake tensors, a tensor subclass), the call goes through a registered operator.
+compiler, fake tensors, a tensor subclass), the call goes through a registered operator. So does a
+tensor whose values are not in memory yet, such as a ZeroTensor: the dispatcher makes it real.
 """
 
 from functools import partial
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from fusedlab.ops import internals
 from fusedlab.ops.backends import backend_for, load
+from fusedlab.ops.operands import check_fit, is_memory
 from fusedlab.ops.recipe import Recipe
 
 _OPERATOR = "operator"
@@ -19,9 +21,11 @@ _REST = "Tensor? seed, SymInt[]? channels, str activation, str rule, float a, fl
 _library = torch.library.Library("fusedlab", "DEF")
 
 
-def route(x: Tensor) -> str:
-    """The back end for x, or the word that sends the call through the dispatcher."""
-    return _OPERATOR if _is_opaque(x) else backend_for(x)
+def route(x: Tensor, backend: str | None = None) -> str:
+    """The word that sends a call through the dispatcher, or else the given back end or x's own."""
+    if torch.compiler.is_compiling() or type(x) is not Tensor or internals.is_intercepted():
+        return _OPERATOR
+    return backend or backend_for(x)
 
 
 def run(
@@ -34,28 +38,39 @@ def run(
     channels: list[int] | None,
     recipe: Recipe,
 ) -> None:
-    """Run the "forward" or the "backward" kernel. `reference.py` states their contract."""
-    if via == _OPERATOR or (direction == "backward" and _is_opaque(source)):
+    """Run the "forward" or the "backward" kernel. `reference.py` states their contract.
+
+    The seed, and what is to be written, are the caller's own fresh tensors, or `source` itself.
+    """
+    backward = direction == "backward"
+    direct = via != _OPERATOR and is_memory(source, is_gradient=backward)
+    if backward and saved is not None:
+        check_fit(saved, source, bits=recipe.rule.saves == "bit")
+        direct = direct and type(saved) is Tensor and is_memory(saved, is_gradient=False)
+    if not direct:
         getattr(torch.ops.fusedlab, direction)(source, target, saved, seed, channels, *recipe)
     elif source.numel():
-        getattr(load(via), direction)(source, target, saved, seed, channels, recipe)
-
-
-def _is_opaque(x: Tensor) -> bool:
-    return (
-        torch.compiler.is_compiling()
-        or type(x) is not Tensor
-        or x.is_meta
-        or x.is_neg()  # a lazy negation, which the dispatcher resolves
-        or internals.is_intercepted()
-    )
+        load(via).run(direction, source, target, saved, seed, channels, recipe)
 
 
 def _implementation(direction: str, source: Tensor, *rest: Any) -> None:
-    target, saved, seed, channels, *recipe = rest
-    if source.numel():
-        kernel = getattr(load(backend_for(source)), direction)
-        kernel(source, target, saved, seed, channels, Recipe(*recipe))
+    """Behind the dispatcher, which has made real all that it can. Here nothing is our own."""
+    target, saved, seed, channels, *fields = rest
+    recipe = Recipe(*fields)
+    check_fit(target, source, bits=False)
+    if saved is not None:
+        check_fit(saved, source, bits=recipe.rule.saves == "bit")
+    if seed is not None:
+        check_fit(seed, source.new_empty((), dtype=torch.int64), bits=False)
+    if not source.numel():
+        return
+    tensors = [x for x in (source, target, saved, seed) if x is not None]
+    if not all(is_memory(x, is_gradient=direction == "backward") for x in tensors):
+        raise RuntimeError(
+            "the fused op got a tensor with less memory than its shape needs. "
+            "Was its storage freed or resized, or did a saved-tensor hook return a sparse tensor?"
+        )
+    load(backend_for(source)).run(direction, source, target, saved, seed, channels, recipe)
 
 
 for _direction, _saved in (("forward", "Tensor(b!)? bits"), ("backward", "Tensor saved")):

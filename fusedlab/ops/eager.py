@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fusedlab.ops import dispatch, internals, reference
 from fusedlab.ops.layout import Order, channel_strides, from_order, in_order, memory_order
-from fusedlab.ops.request import Request, copy_outside, part, splice
+from fusedlab.ops.operands import bytes_for_bits, check_fit
+from fusedlab.ops.request import Request, copy_outside, lay_out, part, splice
 
 
 def run(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
@@ -18,7 +19,10 @@ def run(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
         return output
     if not request.inplace:
         return internals.apply_directly(FusedActDropout, x, None, seed, request)
-    written = x if request.channelwise or request.window else _whole_base(x)
+    # A write through a view costs copies in backward, so write to its base where that is the same.
+    written = internals.base_of(x)
+    if written is not x and (request.channelwise or request.window or not _reshapes(x, written)):
+        written = x
     spare = part(written, request.window).clone() if request.recipe.rule.saves == "input" else None
     internals.apply_directly(FusedActDropout, written, spare, seed, request)
     return x
@@ -31,34 +35,42 @@ class FusedActDropout(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, spare: Tensor | None, seed: Tensor | None, request: Request
     ) -> Tensor:
-        rule = request.recipe.rule
+        rule, via = request.recipe.rule, dispatch.route(x)
         bits = None
         if rule.saves == "bit":
-            bits = x.new_empty((part(x, request.window).numel() + 7) // 8, dtype=torch.uint8)
-        ctx.request, ctx.via, ctx.has_spare = request, dispatch.route(x), spare is not None
-        output, ctx.order = compute(x, bits, seed, request, ctx.via)
+            bits = x.new_empty(bytes_for_bits(part(x, request.window).numel()), dtype=torch.uint8)
+        output, order = compute(x, bits, seed, request, via)
         if request.inplace:
             ctx.mark_dirty(x)
         if rule.saves == "input":
-            saved = x if spare is None else spare
+            ctx.save_for_backward(x if spare is None else spare)
         else:
-            saved = output if bits is None else bits
-        ctx.save_for_backward(saved, seed if rule.redraws else None)
+            ctx.save_for_backward(output if bits is None else bits)
+        # The seed stays out of the reach of saved-tensor hooks: rounding it would change the mask.
+        ctx.notes = request, via, order, seed if rule.redraws else None, spare is not None
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        saved, seed = ctx.saved_tensors
-        request, order = ctx.request, ctx.order
-        recipe, window = request.recipe, request.window
-        if recipe.rule.saves != "bit":
-            saved = in_order(saved if ctx.has_spare else part(saved, window), order)
-        channels = channel_strides(grad.shape, order) if request.channelwise else None
-        source = in_order(part(grad, window), order)
+        request, via, order, seed, has_spare = ctx.notes
+        recipe, _, channelwise, window = request
+        (saved,) = ctx.saved_tensors
+        if grad.is_sparse:
+            grad = grad.to_dense()
+        source = lay_out(grad, window, order)
+        channels = channel_strides(grad.shape, order) if channelwise else None
+        has_bits = recipe.rule.saves == "bit"
+        if not has_bits:
+            if saved.is_floating_point():  # a hook may change the precision, as for stock ops
+                saved = saved.to(grad.dtype)
+            check_fit(saved, part(grad, window) if has_spare else grad, bits=False)
+            saved = lay_out(saved, None if has_spare else window, order)
 
+        # A kernel makes numbers alone: no graph for double backward, no tangent and no batch.
         if not torch.compiler.is_compiling() and (
-            torch.is_grad_enabled() or internals.is_batched(grad)
+            torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad)
         ):
+            check_fit(saved, source, bits=has_bits)
             result = from_order(reference.gradient(source, saved, seed, channels, recipe), order)
             return splice(grad, result, window), None, None, None
 
@@ -67,9 +79,10 @@ class FusedActDropout(torch.autograd.Function):
             result = torch.empty_like(grad, memory_format=torch.contiguous_format)
         else:
             result = torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device)
-        copy_outside(grad, result, window)
-        target = in_order(part(result, window), order)
-        dispatch.run("backward", ctx.via, source, target, saved, seed, channels, recipe)
+        if window:
+            copy_outside(grad, result, window)
+        target, via = lay_out(result, window, order), dispatch.route(grad, via)
+        dispatch.run("backward", via, source, target, saved, seed, channels, recipe)
         return result, None, None, None
 
 
@@ -77,25 +90,24 @@ def compute(
     x: Tensor, bits: Tensor | None, seed: Tensor | None, request: Request, via: str
 ) -> tuple[Tensor, Order]:
     """Run the forward kernel. Return the output, and the order in which it numbered elements."""
-    output = x
-    if not request.inplace:
-        output = torch.empty_like(x)
-        copy_outside(x, output, request.window)
+    recipe, inplace, channelwise, window = request
+    output = x if inplace else torch.empty_like(x)
+    if window and not inplace:
+        copy_outside(x, output, window)
     order = memory_order(output)
-    source = in_order(part(x, request.window), order)
-    target = source if request.inplace else in_order(part(output, request.window), order)
-    channels = channel_strides(x.shape, order) if request.channelwise else None
-    dispatch.run("forward", via, source, target, bits, seed, channels, request.recipe)
+    source = lay_out(x, window, order)
+    target = source if inplace else lay_out(output, window, order)
+    channels = channel_strides(x.shape, order) if channelwise else None
+    dispatch.run("forward", via, source, target, bits, seed, channels, recipe)
     return output, order
 
 
-def _whole_base(x: Tensor) -> Tensor:
-    """The base of a view that covers all of it, else x. A write through a view costs copies."""
-    base = internals.base_of(x)
-    covers = (
-        base is not x
-        and (base.dtype, base.numel()) == (x.dtype, x.numel())
-        and base.storage_offset() == x.storage_offset()
-        and all(in_order(t, memory_order(t)).is_contiguous() for t in (base, x))
+def _reshapes(view: Tensor, base: Tensor) -> bool:
+    """Whether a view differs from its base in shape alone."""
+    ours, theirs = (
+        (type(x), x.untyped_storage(), x.storage_offset(), x.numel(), x.dtype, x.is_neg())
+        for x in (view, base)
     )
-    return base if covers else x
+    return ours == theirs and all(
+        in_order(x, memory_order(x)).is_contiguous() for x in (view, base)
+    )

@@ -1,10 +1,12 @@
-"""The private PyTorch APIs that the ops need."""
+"""The private PyTorch APIs that the ops need.
+
+Any release may drop one. Each function then gives the answer that leads to a public, slower path.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 _VIEW_ORIGINS = {
     "MULTI_OUTPUT_NODE": "is one of several views that one function (split, chunk, unbind) made",
@@ -12,41 +14,61 @@ _VIEW_ORIGINS = {
     "INFERENCE_MODE": "is a view that was made in inference mode",
     "IN_CUSTOM_FUNCTION": "is a view that a custom Function or a backward hook made",
 }
+_engine = getattr(torch._C, "_autograd", None)
+# Whether `base_of` and `unwritable_view` can tell. If not, PyTorch has to do every write itself.
+SHOWS_VIEWS = hasattr(Tensor, "_base") and hasattr(_engine, "_get_creation_meta")
 
 
 def base_of(x: Tensor) -> Tensor:
     """The tensor that x is a view of, or x itself if it is no view."""
-    return x if x._base is None else x._base
+    base = getattr(x, "_base", None)
+    return x if base is None else base
 
 
 def unwritable_view(view: Tensor) -> str | None:
     """Why autograd could not follow a write through this view, if it could not."""
-    return _VIEW_ORIGINS.get(torch._C._autograd._get_creation_meta(view).name)
+    try:
+        return _VIEW_ORIGINS.get(torch._C._autograd._get_creation_meta(view).name)
+    except AttributeError:
+        return None
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.11, `torch.compiler.is_exporting()` is true under `torch.compile` as well."""
-    return torch.compiler._is_exporting_flag
+    """In PyTorch 2.11, the public function is true under `torch.compile` as well."""
+    flag = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
-    """`function.apply` with no torch.func at work. Its Python wrapper is slow for small tensors."""
-    if torch.compiler.is_compiling():
-        return function.apply(x, *rest)
-    apply = super(torch.autograd.Function, function).apply
-    return apply(torch._C._functorch.unwrap_if_dead(x), *rest)
+    try:
+        in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+        return in_forward_mode or torch._C._are_functorch_transforms_active()
+    except AttributeError:
+        return True
 
 
 def is_batched(x: Tensor) -> bool:
     """Whether x stands for many gradients at once, as in a vectorised Jacobian."""
-    return not torch._C._has_storage(x)
+    try:
+        return not torch._C._has_storage(x)
+    except AttributeError:
+        return True
 
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode, such as fake tensors or a tracer, has to see every op."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    try:
+        return torch._C._len_torch_dispatch_stack() > 0
+    except AttributeError:
+        return True
+
+
+def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
+    """`function.apply` with no torch.func at work. Its Python wrapper is slow for small tensors."""
+    try:
+        apply = super(torch.autograd.Function, function).apply
+        x = torch._C._functorch.unwrap_if_dead(x)
+    except AttributeError:
+        apply = function.apply
+    return apply(x, *rest)

@@ -5,6 +5,7 @@ a straight walk through memory, for channels_last and transposed tensors too.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -34,6 +35,11 @@ def channel_strides(shape: Sequence[int], order: Order) -> list[int]:
     """Strides that lead from an element of an (N, C, ...) tensor to the number of its channel."""
     strides = [shape[1], 1] + [0] * (len(shape) - 2)
     return strides if order is None else [strides[dim] for dim in order]
+
+
+def channel_count(shape: Sequence[int], channels: Sequence[int]) -> int:
+    """N * C, from the strides above."""
+    return math.prod([size for size, stride in zip(shape, channels, strict=True) if stride])
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,8 @@
 """The back end in plain torch. It runs on any device, and defines what the kernels must compute.
 
 All back ends share one contract. Operands have one shape and any strides, `target` may be `source`,
-and elements are numbered in row-major order. Bit j of byte i of `bits` belongs to element 8i + j.
+and elements are numbered in row-major order. In "backward", `source` is the incoming gradient.
+Where a rule saves bits, "forward" writes them to `saved`: bit j of byte i is element 8i + j's.
 A `seed` of None keeps everything. With `channels`, those strides pick an element's random number.
 """
 
@@ -12,36 +13,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedlab.ops.backends import warn_of_no_kernel
 from fusedlab.ops.internals import is_exporting
 from fusedlab.ops.philox import random_words
 from fusedlab.ops.recipe import Recipe
 
 
-def forward(
+def run(
+    direction: str,
     source: Tensor,
     target: Tensor,
-    bits: Tensor | None,
+    saved: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
     recipe: Recipe,
 ) -> None:
+    if direction == "backward" and saved is not None:
+        target.copy_(gradient(source, saved, seed, channels, recipe))
+        return
+    warn_of_no_kernel(source)
     x = _widen(source)
     rule, (a, b) = recipe.rule, _arguments(recipe, x)
     keep = keep_mask(x, seed, channels, recipe)
-    if bits is not None and rule.bit is not None:
-        bits.copy_(_pack(rule.bit(x, a, b) & keep))
+    if saved is not None and rule.bit is not None:
+        saved.copy_(_pack(rule.bit(x, a, b) & keep))
     target.copy_(torch.where(keep, rule.value(x, a, b) * recipe.scale, 0.0))
-
-
-def backward(
-    grad: Tensor,
-    target: Tensor,
-    saved: Tensor,
-    seed: Tensor | None,
-    channels: list[int] | None,
-    recipe: Recipe,
-) -> None:
-    target.copy_(gradient(grad, saved, seed, channels, recipe))
 
 
 def gradient(

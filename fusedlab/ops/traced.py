@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusedlab.ops import dispatch, reference
+from fusedlab.ops import dispatch, internals, reference
 from fusedlab.ops.eager import FusedActDropout, compute
 from fusedlab.ops.layout import channel_strides, from_order, in_order, memory_order
 from fusedlab.ops.recipe import make_recipe
@@ -12,8 +12,10 @@ from fusedlab.ops.request import Request, part, splice
 _COPY = Request(make_recipe("identity", 0.0), inplace=False)
 
 
-def write_by_copy(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
+def for_compiler(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
     """A compiled mark_dirty on a graph input gives a wrong gradient; a compiled copy_ does not."""
+    if not request.inplace:
+        return FusedActDropout.apply(x, None, seed, request)
     spare = None
     if request.recipe.rule.saves == "input" and x.requires_grad and torch.is_grad_enabled():
         # Inductor would drop a clone, and save x itself.
@@ -25,7 +27,8 @@ def write_by_copy(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
 def in_plain_ops(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
     """The same result from built-in ops alone, which every tracer and transform understands."""
     recipe, inside = request.recipe, part(x, request.window)
-    records = torch.is_grad_enabled() and x.requires_grad
+    # Inside vmap, a tensor does not show that it requires grad.
+    records = torch.is_grad_enabled() and (x.requires_grad or internals.is_transformed())
     saves_output_anyway = recipe.rule.saves == "output" and request.window is None
     if request.inplace and seed is None and (saves_output_anyway or not records):
         recipe.stock_activation(inside, inplace=True)

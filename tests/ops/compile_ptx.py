@@ -50,8 +50,8 @@ if __name__ == "__main__":
     for name, dtype in CASES:
         recipe, x, seed = make_recipe(name, 0.1), torch.empty(2**16, dtype=dtype), torch.tensor(1)
         bits = torch.empty(2**13, dtype=torch.uint8) if recipe.rule.saves == "bit" else None
-        launch.forward(x, x, bits, seed, None, recipe)
-        launch.backward(x, x, x if bits is None else bits, seed, None, recipe)
+        launch.run("forward", x, x, bits, seed, None, recipe)
+        launch.run("backward", x, x, x if bits is None else bits, seed, None, recipe)
         for direction, compiler in (("forward", forward), ("backward", backward)):
             for target, accesses in compiler.accesses.items():
                 report[f"{name} {direction} {target}"] = accesses

@@ -20,7 +20,7 @@ def activations(*shape, device="cpu"):
 def test_what_is_saved(device, name, save):
     _, x = activations(8000, device=device)
     y = act_dropout(x, name, 0.5, inplace=True, save=save)
-    saved = [t for t in y.grad_fn.saved_tensors if t is not None]
+    saved = [t for t in (*y.grad_fn.saved_tensors, *y.grad_fn.notes) if torch.is_tensor(t)]
     extra = sum(t.nbytes for t in saved if t.data_ptr() != y.data_ptr())
     bits, seed, copy = 1000, 8, 32000
     if save == "output":
@@ -89,6 +89,19 @@ def test_the_view_that_linear_returns(device, name):
     assert "CopySlices" not in y.grad_fn.next_functions[0][0].name()
 
 
+def test_a_view_that_is_more_than_a_reshape_of_its_base():
+    leaf, base = activations(8)
+    y = relu_dropout(torch._neg_view(base), 1e-9, inplace=True)
+    assert_close(y, (-leaf).relu())
+    assert_close(torch.autograd.grad(y.sum(), leaf)[0], -1.0 * (leaf < 0))
+
+    leaf, base = activations(8)
+    view = base.view(2, 4)
+    view.data = -torch.ones(2, 4)  # its base no longer shares its memory
+    assert not relu_dropout(view, inplace=True).any()
+    assert torch.equal(base, leaf)
+
+
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("name", MODULES)
 def test_evaluation_is_the_stock_activation(device, name, inplace):
@@ -121,6 +134,7 @@ def view_from_a_backward_hook(x):
     [
         (lambda x: x.detach().requires_grad_(), "a leaf Variable"),
         (lambda x: x.detach().requires_grad_()[1:], "a view of a leaf"),
+        (lambda x: x.detach().view(-1).requires_grad_().view(6, 4), "a view of a leaf"),
         (lambda x: x[:1].expand(5, 6), "overlap"),
         (lambda x: x.flatten().unfold(0, 4, 2), "overlap"),
         (lambda x: x.chunk(2)[0], "chunk"),

@@ -43,7 +43,7 @@ def test_import_is_light(tmp_path):
     assert run(code, folder=tmp_path) == []
 
 
-def test_the_thread_count_is_obeyed_and_left_alone(tmp_path):
+def test_the_thread_count_is_obeyed_and_no_setting_changes(tmp_path):
     code = """
         torch.set_num_threads(1)
         check()
@@ -51,9 +51,25 @@ def test_the_thread_count_is_obeyed_and_left_alone(tmp_path):
         print(pool._is_initialized)
         torch.set_num_threads(2)
         check()
-        print(pool._is_initialized, torch.get_num_threads())
+        print(pool._is_initialized, torch.get_num_threads(), pool.get_num_threads())
+        import multiprocessing
+        multiprocessing.set_start_method("spawn")  # raises if anything has fixed the method
     """
-    assert run(code, folder=tmp_path, NUMBA_NUM_THREADS="4") == ["False", "True", "2"]
+    assert run(code, folder=tmp_path, NUMBA_NUM_THREADS="4") == ["False", "True", "2", "4"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Numba's OpenMP layer, as on Linux")
+@pytest.mark.parametrize("choice", [{}, {"NUMBA_THREADING_LAYER": "omp"}], ids=["unset", "omp"])
+def test_a_mac_gets_openmp_only_if_the_user_asks_for_it(tmp_path, choice):
+    code = """
+        import types, numba
+        from fusedlab.ops.cpu import threads
+        threads.sys = types.SimpleNamespace(platform="darwin")
+        torch.set_num_threads(2)
+        check()
+        print(numba.threading_layer() == "omp")
+    """
+    assert run(code, folder=tmp_path, **choice) == [str(bool(choice))]
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")

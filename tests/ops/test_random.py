@@ -71,6 +71,16 @@ def test_rate(device, p):
     assert abs(rate - p) < 4 * math.sqrt(p * (1 - p) / count)
 
 
+@pytest.mark.parametrize(("backend", "device"), KERNELS)
+@pytest.mark.parametrize("p", [1e-9, 2**-16, 0.5, 1 - 2**-16, 1 - 1e-9, 1.0])
+@pytest.mark.parametrize("channelwise", [False, True])
+def test_thresholds_at_the_ends_of_16_bits(backend, device, p, channelwise):
+    x = torch.ones(2**9, 2**7 if backend == "numba" else 4, 2, device=device)
+    with use_backend(backend):
+        y = fused(x, "relu", p, channelwise=channelwise)
+    assert torch.equal(y != 0, mask_like(x, p, channelwise=channelwise))
+
+
 def test_independence_across_positions_and_calls(device):
     count = 2**20
     first, second = (kept(count, 0.5, device).double() * 2 - 1 for _ in range(2))

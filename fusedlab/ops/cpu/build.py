@@ -14,7 +14,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu import kernels
-from fusedlab.ops.cpu.job import Job
+from fusedlab.ops.cpu.job import FIELDS
 from fusedlab.ops.cpu.simd import F64, I64
 from fusedlab.ops.cpu.step import LANES, Step
 from fusedlab.ops.recipe import RULES
@@ -40,29 +40,30 @@ def kernel(direction: str, rule: str, dtype: torch.dtype, noise: str) -> Any:
     variant = f"{direction}.{rule}.{str(dtype).removeprefix('torch.')}.{noise}"
 
     def loop(job: int) -> None:
-        _emit_loop(variant, job)
+        _loop(variant, job)
 
     return cached(functools.partial(numba.cfunc, "void(i8)"), loop, variant.replace(".", "_"))
 
 
 @intrinsic(prefer_literal=True)
-def _emit_loop(typing_context: Any, variant: Any, job: Any) -> Any:
-    direction, rule, dtype, noise = variant.literal_value.split(".")
-
+def _loop(typing_context: Any, variant: Any, job: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        fields = [F64 if kind is float else I64 for kind in Job.__annotations__.values()]
-        record = builder.load(
-            builder.inttoptr(values[1], ir.LiteralStructType(fields).as_pointer())
-        )
-        arguments = {name: builder.extract_value(record, at) for at, name in enumerate(Job._fields)}
-        with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
-            step = Step(builder, arguments, at, dtype, noise)
-            if direction == "draws":
-                step.write_draws()
-            else:
-                getattr(kernels, direction)(step, RULES[rule])
+        emit_loop(builder, values[1], *variant.literal_value.split("."))
 
     return types.void(variant, job), generate
+
+
+def emit_loop(builder: Any, job: Any, direction: str, rule: str, dtype: str, noise: str) -> None:
+    """Write a kernel's LLVM code, which suits any processor."""
+    fields = ir.LiteralStructType([F64 if kind == "f8" else I64 for kind in FIELDS.values()])
+    record = builder.load(builder.inttoptr(job, fields.as_pointer()))
+    arguments = {name: builder.extract_value(record, at) for at, name in enumerate(FIELDS)}
+    with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
+        step = Step(builder, arguments, at, dtype, noise)
+        if direction == "draws":
+            step.write_draws()
+        else:
+            getattr(kernels, direction)(step, RULES[rule])
 
 
 @functools.cache

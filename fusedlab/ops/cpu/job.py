@@ -1,37 +1,27 @@
-"""The kernels' arguments. Python packs them, and the walker and the kernels read them by name."""
-
-import struct
-from typing import NamedTuple
+"""The kernels' arguments, as one record that Python, the walker and the kernels read by name."""
 
 import numpy as np
 
-
-class Job(NamedTuple):
-    """An address is 0 for what is absent."""
-
-    kernel: int
-    length: int  # in elements
-    target: int
-    source: int = 0
-    saved: int = 0
-    draws: int = 0
-    bits: int = 0
+_INTEGERS = (
+    # The walker fills these in, for each stretch of contiguous elements that it hands to a kernel.
+    *("source", "target", "saved"),  # addresses; 0 for what is absent
+    *("first", "length"),  # the number of the first element, and how many there are
+    "seed",
     # The address of size, stride, size, stride, ... innermost first, then a 0. 0 if contiguous.
-    target_runs: int = 0
-    source_runs: int = 0
-    saved_runs: int = 0
-    draws_runs: int = 0
-    first: int = 0  # the number of the element at the addresses
-    item_size: int = 0
-    writes_bits: int = 0
-    seed: int = 0
-    threshold: int = 0
-    scale: float = 0.0
-    unscale: float = 0.0
-    a: float = 0.0
-    b: float = 0.0
+    *("source_runs", "target_runs", "saved_runs", "draws_runs"),
+    "draws",  # the address of the channels' random numbers
+    *("kernel", "item_size", "saves_bits", "is_forward", "threshold"),
+)
+_FLOATS = ("scale", "unscale", "a", "b")
+FIELDS = dict.fromkeys(_INTEGERS, "i8") | dict.fromkeys(_FLOATS, "f8")
+JOB = np.dtype(list(FIELDS.items()))
 
 
-_CODES = {name: "d" if kind is float else "q" for name, kind in Job.__annotations__.items()}
-RECORD = np.dtype(list(_CODES.items()))
-pack = struct.Struct("".join(_CODES.values())).pack
+class Job:
+    """The record in memory. It keeps alive the arrays that it holds the addresses of."""
+
+    def __init__(self, **fields: float | np.ndarray) -> None:
+        self.fields, self._record = fields, np.zeros(1, JOB)
+        for name, value in fields.items():
+            self._record[name] = value.ctypes.data if isinstance(value, np.ndarray) else value
+        self.address = self._record.ctypes.data

@@ -91,13 +91,13 @@ class Vector:
         mask = ir.Constant(ir.VectorType(I32, len(picks)), list(picks))
         return self.wrap(self.builder.shuffle_vector(self.value, other.value, mask))
 
-    def interleave(self, other: "Vector") -> "Vector":
-        picks = [lane + side for lane in range(self.lanes) for side in (0, self.lanes)]
-        return self.shuffle(other, picks)
-
     def store(self, address: Any) -> None:
         pointer = self.builder.inttoptr(address, self.value.type.as_pointer())
         self.builder.store(self.value, pointer, align=1)
+
+
+def constant(builder: Any, kind: Any, numbers: list[int]) -> Vector:
+    return Vector(builder, ir.Constant(ir.VectorType(kind, len(numbers)), numbers))
 
 
 def load(builder: Any, address: Any, kind: Any, lanes: int) -> Vector:

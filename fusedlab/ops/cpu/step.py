@@ -2,13 +2,27 @@
 
 from typing import Any
 
-from llvmlite import ir
-
 from fusedlab.ops.cpu.maths import where
-from fusedlab.ops.cpu.simd import BIT, F16, F32, F64, I16, I32, I64, Vector, load, prefetch, splat
-from fusedlab.ops.philox import random_words
+from fusedlab.ops.cpu.simd import (
+    BIT,
+    F16,
+    F32,
+    F64,
+    I16,
+    I32,
+    I64,
+    Vector,
+    constant,
+    load,
+    prefetch,
+    splat,
+)
+from fusedlab.ops.philox import philox
 
 LANES = 64
+COUNTERS = LANES // 8
+# x86 shuffles are cheap within 128 bits. With the counters in this order, they need no other kind.
+_COUNTER_IN_LANE = [0, 2, 1, 3, 4, 6, 5, 7]
 AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
 
 _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
@@ -43,14 +57,18 @@ class Step:
         x.store(self._elements(operand))
 
     def read_bits(self) -> Vector:
-        return load(self._builder, self._address("bits", 1), I64, 1).reinterpret(BIT, LANES)
+        # Not a cast from 64 bits to 64 flags, which LLVM does one bit at a time for NEON.
+        words = load(self._builder, self._address("saved", 1), I32, LANES // 32)
+        own_word = words.shuffle(words, [lane // 32 for lane in range(LANES)])
+        own_bit = constant(self._builder, I32, [1 << lane % 32 for lane in range(LANES)])
+        return (own_word & own_bit) == own_bit
 
     def write_bits(self, flags: Vector) -> None:
         # With no address, nobody will run backward.
         with self._builder.if_then(
-            self._builder.icmp_unsigned("!=", self._arguments["bits"], I64(0))
+            self._builder.icmp_unsigned("!=", self._arguments["saved"], I64(0))
         ):
-            flags.reinterpret(I64, 1).store(self._address("bits", 1))
+            flags.reinterpret(I64, 1).store(self._address("saved", 1))
 
     def keep(self) -> Vector:
         """True where dropout keeps the element."""
@@ -61,19 +79,25 @@ class Step:
             draws = load(builder, self._address("draws", 16), I16, LANES)
         else:
             draws = self.draws()
-        # A threshold of 65536 drops everything, and does not fit in 16 bits.
-        threshold = self._arguments["threshold"]
-        possible = splat(builder, builder.icmp_unsigned("<", threshold, I64(65536)), LANES)
-        return (draws >= splat(builder, builder.trunc(threshold, I16), LANES)) & possible
+        # A threshold lies in 1 to 65536, so one less fits in 16 bits.
+        highest_dropped = builder.trunc(builder.sub(self._arguments["threshold"], I64(1)), I16)
+        return draws > splat(builder, highest_dropped, LANES)
 
     def draws(self) -> Vector:
         """16 random bits an element."""
-        builder, counters = self._builder, LANES // 8
+        builder = self._builder
         first = builder.lshr(builder.add(self._arguments["first"], self._at), I64(3))
-        steps = Vector(builder, ir.Constant(ir.VectorType(I64, counters), list(range(counters))))
-        seed = splat(builder, self._arguments["seed"], counters)
-        w0, w1, w2, w3 = random_words(splat(builder, first, counters) + steps, seed)
-        return (w0 | w1 << 32).interleave(w2 | w3 << 32).reinterpret(I16, LANES)
+        low = splat(builder, first, COUNTERS) + constant(builder, I64, _COUNTER_IN_LANE)
+        high = splat(builder, builder.lshr(first, I64(32)), COUNTERS)  # a step never carries
+        seed = splat(builder, self._arguments["seed"], COUNTERS)
+        w0, w1, w2, w3 = (
+            w.convert("trunc", I32) for w in philox((low, high, 0, 0), (seed, seed >> 32))
+        )
+        # Shuffled together. LLVM would fold a shift into Philox's multiply, which NEON then lacks.
+        both = range(2 * COUNTERS)
+        lanes = [_COUNTER_IN_LANE.index(counter) for counter in range(COUNTERS)]
+        picks = [lane + word * COUNTERS for lane in lanes for word in range(4)]
+        return w0.shuffle(w1, both).shuffle(w2.shuffle(w3, both), picks).reinterpret(I16, LANES)
 
     def write_draws(self) -> None:
         self.draws().store(self._address("target", 16))

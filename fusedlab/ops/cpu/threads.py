@@ -1,8 +1,9 @@
 """Split a job over as many threads as torch uses, wherever Numba's thread pool is safe."""
 
-import ctypes
 import functools
+import multiprocessing
 import os
+import sys
 import threading
 from typing import Any
 
@@ -12,7 +13,9 @@ import torch
 from fusedlab.ops.cpu.build import cached
 from fusedlab.ops.cpu.walk import BLOCK, call, walker
 
+Addresses = tuple[int, ...]
 GRAIN = 1 << 15  # fewer elements than this do not repay waking a thread
+_NUMBAS_LAYERS = ["tbb", "omp", "workqueue"]  # its default order of preference
 
 # Numba's workqueue layer aborts if two threads enter it, so a second caller works alone.
 _pool = threading.Lock()
@@ -21,52 +24,69 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
-def run(job: bytes, count: int) -> None:
+def run(count: int, *addresses: int) -> None:
+    """Walk over `count` elements. The addresses are those that the walker takes."""
     threads = 1 if count < 2 * GRAIN else min(count // GRAIN, torch.get_num_threads())
     if threads < 2 or not _pool.acquire(blocking=False):
-        _alone()(job, 0, count)
+        _alone()(count, addresses)
         return
     try:
-        _run_together(job, count, min(threads, numba.config.NUMBA_NUM_THREADS))
+        _run_together(count, addresses, threads)
     finally:
         _pool.release()
 
 
-def _run_together(job: bytes, count: int, threads: int) -> None:
-    together, before = _together(), numba.get_num_threads()
-    if threads == before:
-        together(job, walker().address, count, threads)
+def _run_together(count: int, addresses: Addresses, threads: int) -> None:
+    together, most = _together(), numba.config.NUMBA_NUM_THREADS
+    if threads >= most:
+        together(count, addresses, most)
         return
+    before = numba.get_num_threads()
     numba.set_num_threads(threads)
     try:
-        together(job, walker().address, count, threads)
+        together(count, addresses, threads)
     finally:
         numba.set_num_threads(before)
 
 
-@functools.cache
-def _alone() -> Any:
-    return _taking_a_job(walker(), integers=2)
+def _walk_alone(walk: int, count: int, addresses: Addresses) -> None:
+    call(walk, (0, count, *addresses))
 
 
-def _share_out(job: int, walk: int, count: int, threads: int) -> None:
+def _share_out(walk: int, count: int, addresses: Addresses, threads: int) -> None:
     share = (count + threads * BLOCK - 1) // (threads * BLOCK) * BLOCK
     for thread in numba.prange(threads):
         first = numba.int64(thread) * share
-        call(walk, (job, first, min(first + share, count)))
+        call(walk, (first, min(first + share, count), *addresses))
+
+
+@functools.cache
+def _alone() -> Any:
+    return _compile(_walk_alone, "void(i8, i8, UniTuple(i8, 5))")
 
 
 @functools.cache
 def _together() -> Any:
-    wanted = torch.get_num_threads()
-    numba.get_num_threads()  # starts the pool, which resets OpenMP's thread count, and so torch's
-    if torch.get_num_threads() != wanted:
-        torch.set_num_threads(wanted)
-    decorator = functools.partial(numba.cfunc, "void(i8, i8, i8, i8)", parallel=True)
-    function = cached(decorator, _share_out, "share_out")
-    return _taking_a_job(function, integers=3)
+    _start_pool()
+    return _compile(_share_out, "void(i8, i8, UniTuple(i8, 5), i8)", parallel=True)
 
 
-def _taking_a_job(function: Any, integers: int) -> Any:
-    """ctypes passes the job's bytes by address, and releases the GIL for the call."""
-    return ctypes.CFUNCTYPE(None, ctypes.c_char_p, *[ctypes.c_int64] * integers)(function.address)
+def _compile(function: Any, signature: str, **options: bool) -> Any:
+    decorator = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **options)
+    # What `compile` returns is called with no search for a matching signature.
+    entry = cached(decorator, function, function.__name__).compile(signature)
+    return functools.partial(entry, walker().address)
+
+
+def _start_pool() -> None:
+    """Start Numba's threads, and undo what that does to the rest of the process."""
+    if sys.platform == "darwin" and numba.config.THREADING_LAYER_PRIORITY == _NUMBAS_LAYERS:
+        # Numba's OpenMP can load a second libomp beside torch's, and crash. A layer that the user
+        # has named takes precedence over this order.
+        numba.config.THREADING_LAYER_PRIORITY = ["tbb", "workqueue", "omp"]
+    threads = torch.get_num_threads()
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    numba.get_num_threads()
+    if torch.get_num_threads() != threads:  # the two share OpenMP's thread count
+        torch.set_num_threads(threads)
+    multiprocessing.set_start_method(start_method, force=True)

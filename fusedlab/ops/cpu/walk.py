@@ -14,12 +14,12 @@ from numba import types
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu.build import cached
-from fusedlab.ops.cpu.job import RECORD
+from fusedlab.ops.cpu.job import JOB
 from fusedlab.ops.cpu.memory import copy, pointer, stack_words
 from fusedlab.ops.cpu.step import LANES
 
 BLOCK = 1024  # elements; all the buffers together fit in the L1 cache
-JOB_WORDS = RECORD.itemsize // 8
+JOB_WORDS = JOB.itemsize // 8
 FILL, LEAVE, EMPTY = range(3)
 _inner = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
@@ -71,38 +71,44 @@ def _stage(address: int, runs: int, size: int, block: Any, buffer: int, move: in
     return buffer
 
 
-def _walk(address: int, first: int, end: int) -> None:
-    block_address, spare_bits = stack_words(JOB_WORDS), stack_words(1)
-    copy(block_address, 1, address, 1, JOB_WORDS, 8)  # a block is a short, contiguous job
-    job = numba.carray(pointer(address, RECORD), 1)[0]
-    block = numba.carray(pointer(block_address, RECORD), 1)[0]
-    source, target = stack_words(BLOCK), stack_words(BLOCK)
-    saved, draws, size = stack_words(BLOCK), stack_words(BLOCK), job.item_size
+def _walk(
+    first: int, end: int, job_at: int, source: int, target: int, saved: int, seed: int
+) -> None:
+    block_at, spare_bits = stack_words(JOB_WORDS), stack_words(1)
+    copy(block_at, 1, job_at, 1, JOB_WORDS, 8)  # a block is a short, contiguous job
+    job = numba.carray(pointer(job_at, JOB), 1)[0]
+    block = numba.carray(pointer(block_at, JOB), 1)[0]
+    block.seed = pointer(seed, np.int64)[0] if seed else 0
+    source_buffer, target_buffer = stack_words(BLOCK), stack_words(BLOCK)
+    saved_buffer, draws_buffer = stack_words(BLOCK), stack_words(BLOCK)
+    size = job.item_size
     dense = (job.source_runs | job.target_runs | job.saved_runs | job.draws_runs) == 0
     while first < end:
         count = end - first if dense else min(BLOCK, end - first)
         if count > LANES:
             count -= count % LANES  # leaves the ragged end for a round of its own
         block.first, block.length = first, count
-        block.source = _stage(job.source, job.source_runs, size, block, source, FILL)
-        block.target = _stage(job.target, job.target_runs, size, block, target, LEAVE)
-        block.saved = _stage(job.saved, job.saved_runs, size, block, saved, FILL)
-        block.draws = _stage(job.draws, job.draws_runs, 2, block, draws, FILL)
-        bits = job.bits + first // 8 if job.bits else 0
+        block.source = _stage(source, job.source_runs, size, block, source_buffer, FILL)
+        block.target = _stage(target, job.target_runs, size, block, target_buffer, LEAVE)
+        block.draws = _stage(job.draws, job.draws_runs, 2, block, draws_buffer, FILL)
+        bits = saved + first // 8 if saved and job.saves_bits else 0
         ragged_bytes = (count + 7) // 8 if bits and count < LANES else 0
         real, spare = pointer(bits, np.uint8), pointer(spare_bits, np.uint8)
         for i in range(ragged_bytes):
             spare[i] = real[i]
-        block.bits = spare_bits if ragged_bytes else bits
-        call(job.kernel, (block_address,))
-        _stage(job.target, job.target_runs, size, block, target, EMPTY)
-        for i in range(ragged_bytes * job.writes_bits):
+        if job.saves_bits:
+            block.saved = spare_bits if ragged_bytes else bits
+        else:
+            block.saved = _stage(saved, job.saved_runs, size, block, saved_buffer, FILL)
+        call(job.kernel, (block_at,))
+        _stage(target, job.target_runs, size, block, target_buffer, EMPTY)
+        for i in range(ragged_bytes * job.is_forward):
             real[i] = spare[i]
         first += count
 
 
 @functools.cache
 def walker() -> Any:
-    """A C function of a job's address and the range of elements to do."""
-    decorator = functools.partial(numba.cfunc, "void(i8, i8, i8)", error_model="numpy")
+    """A C function of the range of elements to do, and the addresses of a job and its tensors."""
+    decorator = functools.partial(numba.cfunc, types.void(*[types.int64] * 7), error_model="numpy")
     return cached(decorator, _walk, "walk")

@@ -1,6 +1,7 @@
 """Launch the Triton kernels on the tensor's device and its current stream, with no host sync."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedlab.ops import primitives
+from fusedlab.ops import first_use, primitives
 from fusedlab.ops.cuda import maths
 from fusedlab.ops.cuda.kernels import backward_kernel, forward_kernel
 from fusedlab.ops.layout import runs
@@ -21,14 +22,21 @@ WARPS = 4
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if triton.knobs.runtime.interpret:
         return None
-    if device.type != "cuda":
+    if device.type != "cuda" or not torch.cuda.is_available():
         return "it needs a CUDA tensor"
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        return "Triton needs compute capability 8.0 or later"
+    if torch.cuda.get_device_capability(device) < (7, 0):  # where PyTorch, too, draws the line
+        return "Triton needs compute capability 7.0 or later"
     return None
 
 
-def _run(
+def first_use_failure(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Also finds a missing C compiler, which Triton needs to build its launcher."""
+    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
+        return None  # the check waits for the device, which would spoil a CUDA graph's capture
+    return first_use.failure(sys.modules[__name__], device, dtype)
+
+
+def run(
     direction: str,
     source: Tensor,
     target: Tensor,
@@ -50,9 +58,6 @@ def _run(
             kept = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved)
             gradient = (recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
             backward_kernel[grid](*operands, *kept, *dropout, *gradient, ROWS, num_warps=WARPS)
-
-
-forward, backward = functools.partial(_run, "forward"), functools.partial(_run, "backward")
 
 
 def _operand(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:

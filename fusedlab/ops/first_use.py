@@ -1,0 +1,40 @@
+"""Try a back end's kernels on a device before they are trusted with the user's tensors."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fusedlab.ops import reference
+from fusedlab.ops.backends import use_backend
+from fusedlab.ops.operands import bytes_for_bits
+from fusedlab.ops.recipe import make_recipe
+
+_COUNT = 4112  # two whole blocks, and a part of one
+
+
+def failure(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels do not give the reference's result here, or None if they do."""
+    # PyTorch's modes belong to a thread, so a new one is free of the caller's tracers and hooks.
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(_compare, kernels, device, dtype).exception()
+    return None if error is None else f"{type(error).__name__}: {error}"
+
+
+def _compare(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:
+    got = _results(kernels, device, dtype)
+    with use_backend("reference"):  # asked for, so that it does not warn
+        want = _results(reference, device, dtype)
+    torch.testing.assert_close(got, want, msg="their result differs from the reference's")
+
+
+def _results(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    recipe = make_recipe("leaky_relu", 0.5)  # it saves bits, and draws the mask in both directions
+    x = torch.linspace(-3, 3, _COUNT, device=device).to(dtype)
+    seed = torch.tensor(2**62 + 1, device=device)
+    y, gradient = torch.zeros_like(x), torch.zeros_like(x)
+    bits = x.new_zeros(bytes_for_bits(_COUNT), dtype=torch.uint8)
+    backend.run("forward", x, y, bits, seed, None, recipe)
+    backend.run("backward", x, gradient, bits, seed, None, recipe)
+    return [y, bits, gradient]
