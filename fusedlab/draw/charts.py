@@ -40,8 +40,8 @@ def curves(
     series = {name: _floats(ys) for name, ys in lines.items()}
     edges = [_floats(edge) for edge in band[1:]] if band else []
     drawing = Drawing(_WIDTH, _BOTTOM + 42, f"{y_label} against {x_label}: {', '.join(series)}")
-    x_ticks, across = _axis(xs, _LEFT, _RIGHT)
-    y_ticks, down = _axis([y for ys in (*series.values(), *edges) for y in ys], _BOTTOM, _TOP + 16)
+    x_ticks, across = axis(xs, _LEFT, _RIGHT)
+    y_ticks, down = axis([y for ys in (*series.values(), *edges) for y in ys], _BOTTOM, _TOP + 16)
 
     def points(ys: Sequence[float]) -> tuple[tuple[float, float], ...]:
         pairs = zip(xs, ys, strict=False)
@@ -75,7 +75,7 @@ def curves(
     return drawing
 
 
-def _axis(
+def axis(
     values: Sequence[float], start: float, end: float
 ) -> tuple[list[float], Callable[[float], float]]:
     """Round ticks that span the values, and the map from a value to a pixel."""

@@ -1,11 +1,25 @@
 """The plain data of one run's memory."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import torch
 
 from fusedlab.observe.places import Place
+
+
+class Part(StrEnum):
+    """The parts of the budget, from the bottom of the picture up."""
+
+    WEIGHTS = "weights"  # parameters and buffers
+    OPTIMIZER = "optimizer state"
+    GRADIENTS = "gradients"
+    INPUTS = "inputs"  # any other tensor that the run used and did not allocate
+    HELD = "held activations"
+    TEMPORARIES = "temporaries"
 
 
 class Sample(NamedTuple):
@@ -15,12 +29,19 @@ class Sample(NamedTuple):
     in_backward: bool
 
 
-class Held(NamedTuple):
+@dataclass(frozen=True)
+class Held:
     """One storage held for backward. It counts for the first node that saved it."""
 
     bytes: int
     node: str
     place: Place | None
+    tensor: str  # the node's name for it, such as "result" or "mat1"
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.bytes, self.node, self.place))
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,6 +52,9 @@ class Usage:
     estimated: bool
     over_time: tuple[Sample, ...]
     held: tuple[Held, ...]
+    stacks: tuple[tuple[int, ...], ...]  # for each sample, the bytes of each Part
+    layers: tuple[tuple[int, str], ...]  # the sample at which each module, or "", begins to save
+    unseen: tuple[str, ...]
 
     @property
     def peak_bytes(self) -> int:
@@ -38,22 +62,37 @@ class Usage:
         return max((sample.live_bytes for sample in self.over_time), default=0)
 
     @property
+    def total_bytes(self) -> int:
+        """The peak with what was there before, such as weights: this is what has to fit."""
+        return max(map(sum, self.stacks))
+
+    @property
+    def budget(self) -> dict[str, int]:
+        """Who has the `total_bytes`, at the moment of that peak."""
+        return dict(zip(map(str, Part), max(self.stacks, key=sum), strict=True))
+
+    @property
     def saved_bytes(self) -> int:
         return sum(each.bytes for each in self.held)
 
     @property
     def by_node(self) -> dict[str, int]:
-        return self._by(lambda each: each.node)
+        return self.by(lambda each: each.node)
 
     @property
     def by_module(self) -> dict[str, int]:
-        return self._by(lambda each: (each.place and each.place.module) or "no module")
+        return self.by(lambda each: (each.place and each.place.module) or "no module")
 
     @property
     def by_line(self) -> dict[str, int]:
-        return self._by(lambda each: f"{p.file}:{p.line}" if (p := each.place) else "unknown")
+        def line(each: Held) -> str:
+            at = each.place.innermost if each.place else None
+            return f"{at.file}:{at.line}" if at else "unknown"
 
-    def _by(self, key: Callable[[Held], str]) -> dict[str, int]:
+        return self.by(line)
+
+    def by(self, key: Callable[[Held], str]) -> dict[str, int]:
+        """The held bytes in groups, the largest first."""
         totals: Counter[str] = Counter()
         for each in self.held:
             totals[key(each)] += each.bytes

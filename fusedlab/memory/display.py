@@ -1,41 +1,59 @@
-"""Memory reports as sentences, table rows and a picture."""
+"""Memory reports as sentences and table rows."""
 
 from collections import Counter
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Callable, Mapping
 
-from fusedlab.draw.charts import bars, curves
-from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.tables import Cell, Rows, size, unit_for
-from fusedlab.memory.data import Usage
+from fusedlab.memory.data import Held, Part, Usage
 from fusedlab.observe.places import where
 
 _LARGEST = 6
-_POINTS = 400  # of a curve; each is the highest of the samples that it stands for
 
 
 def summary(usage: Usage) -> str:
     how = f"Measured on {usage.device}"
     if usage.estimated:
         how = "Estimated for CUDA" if usage.device == "cuda" else "Estimated"
-    return f"{how}: peak {size(usage.peak_bytes)}; {size(usage.saved_bytes)} held for backward."
+    text = f"{how}: peak {size(usage.peak_bytes)}; {size(usage.saved_bytes)} held for backward."
+    return text + (f" Not counted: {'; '.join(usage.unseen)}." if usage.unseen else "")
 
 
-def holder_tables(usage: Usage) -> list[Rows]:
-    lines: Counter[str] = Counter()
-    for held in usage.held:
-        line = f"{where(held.place)}  {held.place.source[:60]}" if held.place else "unknown"
-        lines[line] += held.bytes
+def tables(usage: Usage) -> list[Rows]:
+    unit, scale = unit_for(usage.total_bytes)
+    budget = {**usage.budget, "in all, with what was there before": usage.total_bytes}
+    found: list[Rows] = [(("at the peak", unit), [(k, n / scale) for k, n in budget.items() if n])]
     unit, scale = unit_for(usage.saved_bytes)
-    groups = {"node": usage.by_node, "module": usage.by_module, "line": dict(lines.most_common())}
-    tables: list[Rows] = []
+    groups: dict[str, dict[str, int]] = {
+        "held by node": usage.by_node,
+        "held by module": usage.by_module,
+        "held by line": usage.by(_line),
+        "held tensor": usage.by(_tensor(usage)),
+    }
     for title, totals in groups.items():
         entries = list(totals.items())
         if rest := entries[_LARGEST:]:
             entries[_LARGEST:] = [(f"{len(rest)} others", sum(count for _, count in rest))]
         if entries and list(totals) != ["no module"]:
-            tables.append(((f"held by {title}", unit), [(k, n / scale) for k, n in entries]))
-    return tables
+            found.append(((title, unit), [(k, n / scale) for k, n in entries]))
+    return found
+
+
+def outlook(usage: Usage) -> list[str]:
+    """What a real training run would add, and what would help."""
+    sentences = []
+    most = dict(zip(Part, map(max, zip(*usage.stacks, strict=True)), strict=True))
+    at = list(Part).index(Part.OPTIMIZER)
+    later = max(sum(stack) - stack[at] for stack in usage.stacks) + most[Part.OPTIMIZER]
+    if later > 1.02 * usage.total_bytes:
+        sentences.append(
+            "This step made the optimizer's state. A later one holds it from the start, and would "
+            f"peak at about {size(later)} in all."
+        )
+    elif most[Part.WEIGHTS] and most[Part.GRADIENTS] and not most[Part.OPTIMIZER]:
+        sentences.append(
+            f"No optimizer state was seen. Adam's would add {size(2 * most[Part.GRADIENTS])}."
+        )
+    return sentences
 
 
 def comparison_table(reports: Mapping[str, Usage]) -> Rows:
@@ -44,7 +62,7 @@ def comparison_table(reports: Mapping[str, Usage]) -> Rows:
     rows: list[tuple[Cell, ...]] = [
         (
             name,
-            "estimated" if usage.estimated else "measured",
+            ("estimated" if usage.estimated else "measured") + ", in part" * bool(usage.unseen),
             usage.peak_bytes / scale,
             usage.saved_bytes / scale,
             first.peak_bytes / usage.peak_bytes if usage.peak_bytes else None,
@@ -54,17 +72,17 @@ def comparison_table(reports: Mapping[str, Usage]) -> Rows:
     return ("variant", "how", f"peak {unit}", f"held {unit}", f"{first_name} peak ÷ this"), rows
 
 
-def draw_memory(reports: Mapping[str, Usage]) -> Drawing:
-    """Live memory over each run, above bars for its peak and for what backward holds."""
-    unit, scale = unit_for(max(max(u.peak_bytes, u.saved_bytes) for u in reports.values()))
-    lines, sizes = {}, {}
-    for name, usage in reports.items():
-        live = [sample.live_bytes / scale for sample in usage.over_time]
-        edges = [len(live) * at // _POINTS for at in range(_POINTS + 1)]
-        lines[name] = [max(live[a : max(b, a + 1)]) for a, b in pairwise(edges)]
-        mark = " (est.)" * usage.estimated
-        sizes[f"{name}: peak{mark}"] = usage.peak_bytes / scale
-        sizes[f"{name}: held for backward{mark}"] = usage.saved_bytes / scale
-    percent = [100 * at / (_POINTS - 1) for at in range(_POINTS)]
-    over_time = curves(percent, lines, "allocations, % of the run", f"live {unit}")
-    return over_time.above(bars(sizes, unit))
+def _line(held: Held) -> str:
+    line = held.place.innermost if held.place else None
+    return f"{where(line)}  {line.source[:60]}" if line else "unknown"
+
+
+def _tensor(usage: Usage) -> Callable[[Held], str]:
+    """Such as "12 × result of ReluBackward0: float32 [4096, 256]"."""
+
+    def name(held: Held) -> str:
+        dtype = str(held.dtype).removeprefix("torch.")
+        return f"{held.tensor} of {held.node}: {dtype} {list(held.shape)}"
+
+    counts = Counter(map(name, usage.held))
+    return lambda held: f"{counts[name(held)]} × {name(held)}"

@@ -1,7 +1,7 @@
 """Run on fake tensors, which have shapes and no values, and count their storages."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -11,27 +11,41 @@ from torch import Tensor, nn
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fusedlab.memory.data import Sample, Usage
+from fusedlab.memory.books import Books, Change, Stream
+from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
+from fusedlab.memory.lstm import workspace_bytes
+from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
+from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
 from fusedlab.observe.sandbox import Twins, sandbox
 
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usage:
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-    holdings = _FakeHoldings(root, like_cuda)
-    holdings.interceptor = twins = Twins(holdings, _is_real, partial(_fake_twin, mode))
-    counter = _StorageCounter(holdings)
-    with sandbox(twins), mode, counter:
+    stream: Stream = []
+    holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
+    with _faking(holdings, stream):
         run()
-        samples = tuple(counter.samples)
-    holdings.check_complete()
-    device = "cuda" if like_cuda else "fake tensors"
-    return Usage(device, True, samples, holdings.at_the_most())
+    return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
+
+
+@interrupt_safe
+def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
+    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+    def make_twin(tensor: Tensor) -> Tensor:
+        twin = _fake_twin(mode, tensor)
+        holdings.interceptor.tell(holdings.books.count_as_one, twin, tensor)
+        return twin
+
+    holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
+    with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
+        yield
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -49,12 +63,16 @@ def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
 
 
 class _FakeHoldings(Holdings):
-    def __init__(self, root: FrameType, like_cuda: bool) -> None:
-        super().__init__(root)
+    def __init__(self, root: FrameType, books: Books, like_cuda: bool) -> None:
+        super().__init__(root, books)
         self._like_cuda = like_cuda
 
     def before(self, call: Call) -> None:
         super().before(call)
+        if call.name in _RECURRENT and (self._like_cuda or call.tensors[0].is_cuda):
+            self.cannot_count("what cuDNN keeps for a recurrent layer, which only a GPU can tell")
+        elif call.name.startswith("conv"):
+            self.cannot_count("the scratch memory of convolutions")
         if _moves_to_missing_cuda(call):
             call.func = _refuse_cuda
         elif call.name in _READ_VALUES:
@@ -68,10 +86,9 @@ class _FakeHoldings(Holdings):
 class _StorageCounter(TorchDispatchMode):
     """Misses what a kernel allocates for itself, which is why the result is an estimate."""
 
-    def __init__(self, holdings: Holdings) -> None:
+    def __init__(self, holdings: Holdings, stream: Stream) -> None:
         super().__init__()
-        self.samples = [Sample(0, False)]
-        self._holdings = holdings
+        self._holdings, self._stream = holdings, stream
         self._live: dict[int, weakref.ref[Any]] = {}
 
     @classmethod
@@ -79,7 +96,13 @@ class _StorageCounter(TorchDispatchMode):
         return False  # saves importing the compiler, which takes longer than the estimate
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        with internals.no_function_modes():  # in backward they would see how a fake is made
+            return self._run(func, args, kwargs or {})
+
+    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if func is torch.ops.aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
+            result = (*result[:3], result[3].new_empty(workspace_bytes(args[0], result[0])))
         if outputs := tensors_in(result):
             inputs = map(internals.storage_of, tensors_in((args, kwargs)))
             old = {internals.identity(storage) for storage in inputs if storage is not None}
@@ -92,15 +115,16 @@ class _StorageCounter(TorchDispatchMode):
         if storage is None or (key := internals.identity(storage)) in old or key in self._live:
             return
         self._live[key] = weakref.ref(storage, partial(self._free, key, storage.nbytes()))
-        self._change(storage.nbytes())
+        self._change(key, storage.nbytes())
 
+    @holds_interrupts
     def _free(self, key: int, size: int, _: object) -> None:
         del self._live[key]
-        self._change(-size)
+        self._change(key, -size)
 
-    def _change(self, size: int) -> None:
-        in_backward = self._holdings.backward_depth > 0
-        self.samples.append(Sample(self.samples[-1].live_bytes + size, in_backward))
+    def _change(self, address: int, size: int) -> None:
+        if size and self._holdings.books.is_open:
+            self._stream.append(Change(address, size, self._holdings.backward_depth > 0))
 
 
 def _dropout_as_on_cuda(

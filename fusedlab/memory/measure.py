@@ -9,11 +9,15 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from fusedlab.draw.drawing import Drawing
+from fusedlab.draw.html import prose_html
 from fusedlab.draw.tables import html_table, text_table
 from fusedlab.memory import display as view
+from fusedlab.memory import profiler
+from fusedlab.memory.books import Books, real_address
 from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
-from fusedlab.memory.profiler import profile
+from fusedlab.memory.picture import draw_memory
+from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe.patches import observing
 
 if TYPE_CHECKING:
@@ -27,14 +31,19 @@ class MemoryReport(Usage):
     def plot(self) -> "Figure":
         return Comparison({"this run": self}).plot()
 
+    def drawing(self) -> Drawing:
+        return draw_memory({"this run": self})
+
     def __repr__(self) -> str:
-        tables = (text_table(*table) for table in view.holder_tables(self))
-        return "\n\n".join([view.summary(self), *tables])
+        tables = (text_table(*table) for table in view.tables(self))
+        return "\n\n".join([view.summary(self), *tables, *view.outlook(self)])
 
     def _repr_html_(self) -> str:
-        tables = "".join(html_table(*table) for table in view.holder_tables(self))
-        picture = view.draw_memory({"this run": self}).svg()
-        return f"<p><b>{view.summary(self)}</b></p>{picture}{tables}"
+        tables = "".join(html_table(*table) for table in view.tables(self))
+        outlook = "".join(f"<p>{prose_html(sentence)}</p>" for sentence in view.outlook(self))
+        return (
+            f"<p><b>{prose_html(view.summary(self))}</b></p>{self.drawing().svg()}{tables}{outlook}"
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,7 +60,7 @@ class Comparison:
         return as_figure(self.drawing())
 
     def drawing(self) -> Drawing:
-        return view.draw_memory(self.reports)
+        return draw_memory(self.reports)
 
     def __repr__(self) -> str:
         return text_table(*view.comparison_table(self.reports))
@@ -62,15 +71,12 @@ class Comparison:
 
 def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
     """Run `fn(*args, **kwargs)` once, and report the memory that it allocates and holds."""
-    run, holdings = _bound(fn, args, kwargs), Holdings(sys._getframe())
-
-    def observed() -> None:
-        with observing(holdings.interceptor):
-            run()
-
-    device, samples = profile(observed)
-    holdings.check_complete()
-    return MemoryReport(device, False, samples, holdings.at_the_most())
+    run = _bound(fn, args, kwargs)
+    holdings = Holdings(sys._getframe(), Books(profiler.mark, real_address))
+    with profiler.profiling() as events, observing(holdings.interceptor), keeping_books(holdings):
+        run()
+    device, stream = profiler.read(events)
+    return MemoryReport(**vars(sum_up(holdings, stream, device, estimated=False)))
 
 
 def estimate(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:

@@ -1,51 +1,71 @@
-"""Live bytes over time, from what the allocators tell PyTorch's profiler. Its API is private."""
+"""A run's allocations, from what the allocators tell PyTorch's profiler. Its API is private."""
 
+import ctypes
 import os
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
 
-from fusedlab.memory.data import Sample
+from fusedlab.memory.books import Change, Stream
+from fusedlab.observe.interrupts import interrupt_safe
+
+_C: Any = torch._C
+_TICK = "fusedlab tick "
+_ERRORS_ONLY = 2
 
 
-def profile(run: Callable[[], object]) -> tuple[str, tuple[Sample, ...]]:
-    """The device that the run used, which is the CPU only if it used no other, and its samples."""
+@interrupt_safe
+def profiling() -> Iterator[Any]:
     if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
         raise RuntimeError(
             "measure cannot run inside another profiler or measure, where PyTorch would report "
             "no memory at all. Call it outside, or use fusedlab.estimate."
         )
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints a line at each start and stop
-    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-        run()
-    results: Any = profiler.kineto_results
-    allocations = sorted(_allocations(results.experimental_event_tree()), key=lambda a: a[0])
+    with ExitStack() as stack:
+        # The allocator logs a warning when the run frees something older. Python has no switch.
+        with suppress(OSError, ValueError):
+            level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
+            stack.callback(setattr, level, "value", level.value)
+            level.value = max(level.value, _ERRORS_ONLY)
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+            yield profiler
 
-    blocks: dict[tuple[str, int], int] = {}
-    samples: dict[str, list[Sample]] = {}
-    for _, block, in_backward in allocations:
-        device = str(block.device)
-        if block.alloc_size > 0:
-            change = blocks[device, block.ptr] = block.alloc_size
-        elif not (change := -blocks.pop((device, block.ptr), 0)):
-            continue  # it was allocated before the run
-        history = samples.setdefault(device, [Sample(0, False)])
-        history.append(Sample(history[-1].live_bytes + change, in_backward))
-    if not samples:
+
+def mark(tick: int) -> None:
+    with _C._profiler._RecordFunctionFast(f"{_TICK}{tick}"):
+        pass
+
+
+def read(profiler: Any) -> tuple[str, Stream]:
+    """The device that the run used, which is the CPU only if it used no other, and its stream."""
+    tree = profiler.kineto_results.experimental_event_tree()
+    events = sorted(_events(tree), key=lambda event: event[0])
+    allocated: dict[str, int] = defaultdict(int)
+    for _, device, step in events:
+        if isinstance(step, Change) and step.size > 0:
+            allocated[device] += step.size
+    if not allocated:
         raise RuntimeError(
             "measure saw no allocation. The function must do its work when it is called, on this "
             "thread and on real tensors; for meta or fake ones, use fusedlab.estimate."
         )
-    device = max(samples, key=lambda name: (name != "cpu", max(samples[name])))
-    return device, tuple(samples[device])
+    chosen = max(allocated, key=lambda name: (name != "cpu", allocated[name]))
+    return chosen, [step for _, device, step in events if device in (chosen, "")]
 
 
-def _allocations(events: list[Any], inside: bool = False) -> Iterator[tuple[int, Any, bool]]:
-    in_backward = inside
+def _events(events: list[Any], inside: bool = False) -> Iterator[tuple[int, str, Change | int]]:
+    in_backward, allocation = inside, _C._profiler._EventType.Allocation
     for event in sorted(events, key=lambda event: event.start_time_ns):
-        if event.tag == torch._C._profiler._EventType.Allocation:
-            yield event.start_time_ns, event.extra_fields, in_backward
+        if event.tag == allocation:
+            block = event.extra_fields
+            change = Change(block.ptr, block.alloc_size, in_backward)
+            yield event.start_time_ns, str(block.device), change
+        elif (name := event.name).startswith(_TICK):
+            yield event.start_time_ns, "", int(name.removeprefix(_TICK))
         else:
-            in_backward = inside or event.name.startswith("autograd::engine")
-            yield from _allocations(event.children, in_backward)
+            in_backward = inside or name.startswith("autograd::engine")
+            yield from _events(event.children, in_backward)

@@ -120,8 +120,17 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
     return forward_ad.unpack_dual(tensor).tangent
 
 
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    return _C._autograd._top_saved_tensors_default_hooks(False)
+
+
 def has_saved_tensor_hooks() -> bool:
-    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saved_tensor_hooks() is not None
+
+
+def allows_saved_tensor_hooks() -> bool:
+    """torch.func forbids them."""
+    return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
 def mode_stack() -> list[Any]:
@@ -165,10 +174,13 @@ def never_compiled(*, nor_callees: bool) -> Callable[[F], F]:
 
 def push_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> bool:
     """Unless other hooks are at work, or torch.func has forbidden them."""
-    if has_saved_tensor_hooks() or not _C._autograd._saved_tensors_hooks_is_enabled():
-        return False
-    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
-    return True
+    return not has_saved_tensor_hooks() and push_over_saved_tensor_hooks(pack, unpack)
+
+
+def push_over_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> bool:
+    if is_allowed := allows_saved_tensor_hooks():
+        _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
+    return is_allowed
 
 
 def pop_saved_tensor_hooks() -> None:

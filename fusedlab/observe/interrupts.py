@@ -114,7 +114,10 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _is_held(frames: list[FrameType]) -> bool:
-    for frame in frames:
+    # A handler of another signal, such as a timer's, may have sent this one. It runs on top of
+    # whatever it interrupted, and that is what counts.
+    handlers = {getattr(signal.getsignal(each), "__code__", None) for each in signal.Signals}
+    for frame in (frame for frame in frames if frame.f_code not in handlers):
         if frame.f_code in _held or owner_of(frame.f_code.co_filename) is Owner.USER:
             return frame.f_code in _held
     return False

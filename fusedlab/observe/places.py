@@ -5,6 +5,7 @@ import os
 import sys
 import sysconfig
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
@@ -159,14 +160,19 @@ class Locator:
         return f"{path} ({type(modules[-1]).__name__})" if len(modules) > 1 else path
 
 
+def running_modules() -> Iterator[nn.Module]:
+    """The modules whose call is under way, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is MODULE_CALL:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
 def attribute_name(tensor: Tensor) -> str | None:
     """The tensor's name in the innermost running module, if it is a parameter or buffer there."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not MODULE_CALL:
-        frame = frame.f_back
-    if frame is None:
+    if (module := next(running_modules(), None)) is None:
         return None
-    module = frame.f_locals["self"]
     members = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
     return next((name for name, member in members if member is tensor), None)
 

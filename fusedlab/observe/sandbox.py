@@ -9,7 +9,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, Observer, tensors_in
 from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
 from fusedlab.observe.patches import observing
 from fusedlab.observe.snapshot import STATEFUL, Snapshot
 
@@ -50,6 +51,12 @@ class Twins(Interceptor):
             call.tensors = tensors_in((*call.args, *call.kwargs.values()))
         return super().run(call)
 
+    def take_back(self) -> None:
+        self.snapshot.restore()
+        self._twins.clear()
+        self._originals.clear()
+
+    @holds_interrupts
     def _swapped(self, args: Any, kwargs: Any) -> Any:
         with internals.no_function_modes():
             if self.active and any(map(self._is_old, tensors_in((args, kwargs), depth=5))):
@@ -66,12 +73,13 @@ class Twins(Interceptor):
         return self._twins[id(tensor)]
 
 
-@contextmanager
+@interrupt_safe
 def sandbox(twins: Twins) -> Iterator[None]:
     """Observe a run on this thread, and then take back what it did."""
     thread = threading.get_ident()
     seen = weakref.WeakValueDictionary[int, Any]()
 
+    @holds_interrupts
     def look(thing: Any, name: str) -> Any:
         if id(thing) not in seen and twins.active and threading.get_ident() == thread:
             seen[id(thing)] = thing
@@ -80,7 +88,7 @@ def sandbox(twins: Twins) -> Iterator[None]:
 
     with ExitStack() as stack:
         _keep_random_streams(stack)
-        stack.callback(twins.snapshot.restore)
+        stack.callback(twins.take_back)
         if "torch._dynamo" in sys.modules:  # compiled code would get past the twins
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for kind in STATEFUL:

@@ -42,9 +42,10 @@ class Snapshot:
 
     def restore(self) -> None:
         with internals.no_function_modes(), internals.no_dispatch_modes():
-            while self._repairs:
-                self._repairs[-1]()
-                self._repairs.pop()  # only now, so that a second call finishes an interrupted one
+            for repair in reversed(self._repairs):
+                repair()
+        self._repairs.clear()  # or the old gradients would live as long as this does
+        self._kept.clear()
 
     def _keep(self, value: Any, depth: int) -> None:
         if not depth or id(value) in self._kept:

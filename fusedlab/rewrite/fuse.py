@@ -90,11 +90,16 @@ def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
             "to see its data flow: fuse(model, example)"
         )
     plan = make_plan(survey)
-    with ExitStack() as undo:
+    undo = ExitStack()
+    report = FuseReport(plan.fused, plan.skipped, undo)
+    try:
         for site in plan.changed:
             if not site.is_fused:
                 _change(site, site in plan.overwritten, undo)
-        return FuseReport(plan.fused, plan.skipped, undo.pop_all())
+    except BaseException:  # such as Ctrl-C
+        report.undo()
+        raise
+    return report
 
 
 def _change(site: Site, is_overwritten: bool, undo: ExitStack) -> None:

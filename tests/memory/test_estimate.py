@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -97,6 +99,88 @@ def test_a_real_model_and_optimizer_stay_as_they_were(has_stepped):
     assert fusedlab.estimate(step).saved_bytes > 0
     assert state() == before
     step()
+
+
+class Trainer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        self.scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        self.register_buffer("average", torch.zeros(4))
+        self.losses, self.meter = [], SimpleNamespace(total=0)
+        self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.StepLR(self.optimizer, 1)
+
+    def training_step(self, x):
+        self.losses.append(x.sum())
+        y = self.scripted(self.net(x))
+        self.average = 0.9 * self.average + 0.1 * y.detach().mean(0)
+        self.meter.total = self.meter.total + y.sum().detach()
+        y.sum().backward()
+        self.optimizer.step()
+        self.schedule.step()
+
+    def state(self, x):
+        tensors = [*self.parameters(), *self.buffers(), x]
+        return repr(
+            [
+                [(id(t), type(t), t.tolist(), t.dtype, t.requires_grad, t.grad) for t in tensors],
+                [module.training for module in self.modules()],
+                (self.losses, self.meter, self.optimizer.state_dict(), self.schedule.state_dict()),
+                torch.get_rng_state().tolist(),
+            ]
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda m, x: m.training_step(x),
+        lambda m, x: m.net.to("cpu")(x).sum().backward(),
+        lambda m, x: m.net.double()(x.double()).sum().backward(),
+        lambda m, x: m.net.eval().requires_grad_(False)(x.requires_grad_()).sum().backward(),
+        lambda m, x: m.net.load_state_dict({"0.bias": torch.ones(4)}, False, assign=True),
+        lambda m, x: (m.net[0].reset_parameters(), m.net.append(nn.Linear(4, 4)), m.zero_grad()),
+        lambda m, x: (torch.manual_seed(5), x.mul_(2), setattr(x, "data", x + 1)),
+    ],
+    ids=["method", "to", "double", "flags", "load", "surgery", "writes"],
+)
+def test_nothing_that_the_function_does_reaches_the_real_thing(run, has_stepped):
+    trainer, x = Trainer(), torch.randn(8, 4)
+    if has_stepped:
+        trainer.training_step(x)
+    before = trainer.state(x)
+    fusedlab.estimate(run, trainer, x)
+    assert trainer.state(x) == before
+    trainer.training_step(x)
+
+
+def test_backward_stops_at_a_real_history():
+    weight = torch.ones(MIB // 4, requires_grad=True)
+    hidden = weight * 2
+    assert fusedlab.estimate(lambda: hidden.add_(1).exp().sum().backward()).saved_bytes == MIB
+    assert (weight.grad, hidden.unique().tolist()) == (None, [2])
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nn.LSTM(64, 128, 2),
+        lambda: nn.LSTM(64, 50, 2, bidirectional=True, batch_first=True),
+        lambda: nn.LSTM(64, 256, bias=False),
+        lambda: nn.GRU(64, 128),
+    ],
+)
+def test_recurrent_layers(build):
+    net, x = build(), torch.randn(10, 32, 64)
+
+    def step():
+        net(x)[0].sum().backward()
+
+    assert fusedlab.estimate(step).saved_bytes == fusedlab.measure(step).saved_bytes
+    assert "Not counted: what cuDNN keeps" in str(fusedlab.estimate_for_cuda(step))
 
 
 def test_cuda_accounting_has_a_bool_mask():

@@ -1,11 +1,17 @@
 import copy
 import json
+import pickle
+import runpy
+import threading
+from contextlib import nullcontext
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import fusedlab
@@ -125,7 +131,8 @@ def test_gradients_and_the_random_stream_are_as_without_it():
 
 def test_works_with_torch_func_and_the_compiler():
     x = torch.randn(512, 512)
-    assert fusedlab.measure(torch.func.grad(lambda t: t.sin().sum()), x).peak_bytes >= MIB
+    report = fusedlab.measure(torch.func.grad(lambda t: t.sin().sin().sum()), x)
+    assert report.by_node["SinBackward0"] == 2 * MIB
     net = torch.compile(nn.Sequential(nn.Linear(512, 512), nn.Tanh()), backend="aot_eager")
     assert fusedlab.measure(models.step, net, x).by_node == {"CompiledFunctionBackward": 2 * MIB}
 
@@ -134,6 +141,153 @@ def test_freeing_what_an_earlier_run_allocated_does_not_lower_the_peak():
     kept = []
     fusedlab.measure(lambda: kept.append(torch.empty(MIB)))
     assert fusedlab.measure(lambda: (kept.clear(), torch.empty(MIB // 4))).peak_bytes == MIB
+
+
+def test_the_allocator_does_not_warn_of_older_blocks(capfd):
+    older = [torch.empty(1) for _ in range(2000)]  # it warns of every thousandth
+    fusedlab.measure(lambda: (older.clear(), torch.empty(1)))
+    assert capfd.readouterr().err == ""
+
+
+def two_sines():
+    return (torch.ones(MIB // 4, requires_grad=True) + 1).sin().sin().sum()
+
+
+def in_a_closure(tensor):
+    half = tensor.half()
+    return lambda: half.float()
+
+
+@BOTH
+@pytest.mark.parametrize("is_outside", [False, True])
+@pytest.mark.parametrize(
+    ("hooks", "held"),
+    [
+        (save_on_cpu, 2 * MIB),
+        (lambda: saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float), MIB),
+        (lambda: saved_tensors_hooks(in_a_closure, lambda get: get()), MIB),
+        (
+            lambda: saved_tensors_hooks(
+                lambda t: SimpleNamespace(parts=[t.char()]), lambda box: box.parts[0].float()
+            ),
+            MIB // 2,
+        ),
+    ],
+    ids=["save_on_cpu", "half", "closure", "object"],
+)
+def test_counts_what_a_hook_packs(run, is_outside, hooks, held):
+    def step():
+        with nullcontext() if is_outside else hooks():
+            two_sines().backward()
+
+    with hooks() if is_outside else nullcontext():
+        report = run(step)
+    assert (report.by_node, report.unseen) == ({"SinBackward0": held}, ())
+
+
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_hook_that_keeps_tensors_elsewhere_is_counted_or_named(copies):
+    store = []
+
+    def pack(tensor):
+        store.append(tensor.detach().clone() if copies else tensor.detach())
+        return len(store) - 1
+
+    def step():
+        with saved_tensors_hooks(pack, store.__getitem__):
+            two_sines().backward()
+
+    report = fusedlab.measure(step)
+    assert report.saved_bytes == (0 if copies else 2 * MIB)
+    assert ("Not counted: whatever saved-tensor hooks keep" in str(report)) == copies
+
+
+@BOTH
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_counts_what_a_checkpoint_computes_again(run, reentrant):
+    blocks, x = [models.mlp(1) for _ in range(3)], torch.randn(1024, 256, requires_grad=True)
+
+    def step():
+        y = x
+        for block in blocks:
+            y = checkpoint(block, y, use_reentrant=reentrant)
+        y.sum().backward()
+
+    report = run(step)  # each block's input, and the last block's ReLU and mask
+    assert report.saved_bytes == pytest.approx(5 * MIB, rel=0.01)
+    assert report.by_node["ReluBackward0"] == MIB
+    assert report.unseen == ()
+
+
+def test_counts_a_graph_that_was_built_before():
+    assert fusedlab.measure(two_sines().backward).by_node == {"SinBackward0": 2 * MIB}
+
+
+def test_says_that_other_threads_are_left_out():
+    def step():
+        thread = threading.Thread(target=torch.ones, args=(MIB,))
+        thread.start()
+        thread.join()
+        torch.ones(1)
+
+    assert "Not counted: what other threads allocated" in str(fusedlab.measure(step))
+
+
+@BOTH
+def test_names_each_tensor_and_a_librarys_own_line(run, tmp_path):
+    (library := tmp_path / "site-packages" / "zoo.py").parent.mkdir()
+    library.write_text("def forward(x):\n    y = x.exp()\n    return y.double().sin()\n")
+    forward = runpy.run_path(str(library))["forward"]
+    report = run(lambda: forward(torch.ones(512, 512, requires_grad=True)))
+    assert report.by_line == {f"{library}:3": 2 * MIB, f"{library}:2": MIB}
+    assert [(held.tensor, held.shape, held.dtype) for held in report.held] == [
+        ("result", (512, 512), torch.float32),
+        ("self", (512, 512), torch.float64),
+    ]
+    assert "zoo.py:2  y = x.exp()" in str(report)
+    assert "1 × result of ExpBackward0: float32 [512, 512]" in str(report)
+    assert pickle.loads(pickle.dumps(report)).by_line == report.by_line
+
+
+@BOTH
+def test_the_budget_is_all_that_has_to_fit(run):
+    net, x = nn.Sequential(*models.mlp(3), nn.BatchNorm1d(256)), torch.randn(4096, 256)
+    net[0].unused = nn.Parameter(torch.ones(1000), requires_grad=False)
+    optimizer = torch.optim.Adam(net.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        net(x).sum().backward()
+        optimizer.step()
+
+    first = run(step)
+    step()
+    report = run(step)
+    trained = sum(each.nbytes for each in net.parameters() if each.requires_grad)
+    weights = sum(each.nbytes for each in net.state_dict().values())
+    budget = report.budget
+    assert sum(budget.values()) == report.total_bytes
+    assert budget["weights"] == weights
+    assert budget["optimizer state"] == pytest.approx(2 * trained, rel=0.001)
+    assert budget["gradients"] < 0.01 * trained  # zero_grad let go of the old ones
+    assert budget["held activations"] == pytest.approx(report.saved_bytes, rel=0.001)
+    there_before = weights + budget["optimizer state"] + x.nbytes
+    assert report.total_bytes == there_before + report.peak_bytes
+    assert report.stacks[-1][2] == trained
+    assert f"would peak at about {report.total_bytes / MIB:.1f} MiB in all" in str(first)
+    assert "Adam's would add 1.5 MiB" in str(run(models.step, net, x))
+
+
+def test_the_picture_stacks_the_parts_and_marks_layers_and_backward():
+    report = fusedlab.measure(models.step, models.mlp(2), torch.randn(1024, 256))
+    shapes = report.drawing().shapes
+    texts = {shape.text: shape for shape in shapes if hasattr(shape, "text")}
+    assert texts["0"].x < texts["2"].x < texts["backward"].x > texts["forward"].x
+    assert texts["temporaries"].y < texts["held activations"].y < texts["weights"].y
+    outline = max((s for s in shapes if getattr(s, "fill", 0) is None), key=lambda s: len(s.points))
+    zero, four = (s.y for s in shapes if getattr(s, "text", 0) in ("0", "4") and s.anchor == "end")
+    top = min(y for _, y in outline.points)
+    assert 4 * (zero - top) / (zero - four) == pytest.approx(report.total_bytes / MIB)
 
 
 def test_refuses_where_it_would_report_zero():
@@ -164,6 +318,9 @@ def test_comparison_shows_names_as_text():
     assert "estimated" in str(comparison)
     assert "&lt;b&gt;" in comparison._repr_html_()
     texts = {text.get_text() for text in comparison.plot().axes[0].texts}
-    assert {"<b>$x_$: peak", "other: peak (est.)", "4.00 MiB"} <= texts
+    assert {
+        "<b>$x_$: peak 4.0 MiB; 0 bytes held for backward",
+        "other (estimated): peak 4.0 MiB; 0 bytes held for backward",
+    } <= texts
     with pytest.raises(TypeError, match="dict from names"):
         fusedlab.compare([report])

@@ -6,6 +6,8 @@ import threading
 
 import pytest
 import torch
+from torch import nn
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import fusedlab
 from fusedlab.observe import internals
@@ -35,6 +37,7 @@ def state():
         type(torch.ones(1)),
         (threading.Thread.start, torch.autograd._engine_run_backward),
         signal.getsignal(signal.SIGINT),
+        (nn.Module.__getattribute__, len(_global_optimizer_post_hooks)),
     )
 
 
@@ -70,7 +73,13 @@ def leanly():
         step()
 
 
-TOOLS = {"lean": leanly, "explain": lambda: fusedlab.explain(step), "watch": watched}
+TOOLS = {
+    "lean": leanly,
+    "explain": lambda: fusedlab.explain(step),
+    "watch": watched,
+    "measure": lambda: fusedlab.measure(step),
+    "estimate": lambda: fusedlab.estimate(step),
+}
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -86,6 +95,29 @@ def test_an_interrupt_at_any_moment_leaves_pytorch_as_it_was(run):
         moments
     )  # Python itself drops one in a weak reference's callback
     assert fusedlab.explain(step).verdict == "No in-place fault found."
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("tool", [fusedlab.fuse, fusedlab.estimate])
+def test_an_interrupted_trial_run_leaves_the_model_as_it_was(tool):
+    net, x = nn.Sequential(nn.BatchNorm1d(4), nn.ReLU(), nn.Dropout()), torch.randn(64, 4)
+    reports = []
+
+    def run():
+        reports.append(tool(net, x))
+
+    def everything():
+        while reports:
+            getattr(reports.pop(), "undo", int)()
+        return state(), repr(net.state_dict()), [repr(vars(module)) for module in net]
+
+    before = everything()
+    run()
+    everything()
+    total, _ = interrupted(run, -1)
+    for moment in [*range(1, total, 1 + total // 60), *range(total - 20, total)]:
+        assert everything() == before, moment
+        interrupted(run, moment)
 
 
 def test_a_script_keeps_a_handler_of_its_own():
