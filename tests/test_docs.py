@@ -49,7 +49,16 @@ def test_the_manual_lists_every_file_that_uses_a_private_api_of_pytorch():
         for node in nodes
         if isinstance(getattr(node, "ctx", 0), ast.Store) and hasattr(node, "attr")
     }
-    pythons = {"_getframe", "_shutdown", "_asdict", "_make", "_replace", "_fields"}
+    pythons = {
+        "_getframe",
+        "_shutdown",
+        "_exit",
+        "_run_module_as_main",
+        "_asdict",
+        "_make",
+        "_replace",
+        "_fields",
+    }
 
     def is_private(node):
         if isinstance(node, ast.ImportFrom):

@@ -17,12 +17,13 @@ from fusedlab.faults.display.findings import finding_html, finding_text
 from fusedlab.faults.display.graph import draw_graph
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.display.wording import headline
+from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
 from fusedlab.observe.interrupts import interrupt_safe
-from fusedlab.observe.tracebacks import without_our_frames
+from fusedlab.observe.tracebacks import first_line, summary, without_our_frames
 
 FORMAT_VERSION = 1
-_SHOWN = 5  # findings in full; the rest get a headline each
+SHOWN = 5  # findings in full; the rest get a headline each
 
 
 @dataclass(repr=False)
@@ -34,6 +35,7 @@ class Explanation:
     timeline: Timeline = field(default_factory=lambda: Timeline(()))
     blind_spots: list[str] = field(default_factory=list)
     _error_is_explained: bool = False
+    patch: Patch | None = None  # only from `--diff` and `--fix`
 
     @property
     def verdict(self) -> str:
@@ -41,7 +43,7 @@ class Explanation:
         if self.findings:
             return headline(self.findings[0])
         if self.error is not None:
-            return f"No in-place fault was found before the run ended with {_summary(self.error)}"
+            return f"No in-place fault was found before the run ended with {summary(self.error)}"
         if self.blind_spots:
             return "Incomplete: no fault was found, but some of the run could not be seen."
         if not any(event.kind is Step.BACKWARD for event in self.timeline.events):
@@ -51,9 +53,10 @@ class Explanation:
     def to_json(self) -> str:
         report = {
             "format_version": FORMAT_VERSION,
-            "error": None if self.error is None else _first_line(self.error),
+            "error": None if self.error is None else first_line(self.error),
             "findings": [_finding_json(finding) for finding in self.findings],
             "blind_spots": self.blind_spots,
+            "patch": self.patch and {"verdict": self.patch.verdict, "diff": self.patch.diff},
             "timeline": {
                 "dropped": self.timeline.dropped,
                 "events": [_event_json(event) for event in self.timeline.events],
@@ -73,21 +76,27 @@ class Explanation:
         blocks = [preformatted_html(text) for text in [self._unrelated_error()] if text]
         for at, finding in enumerate(self.findings):
             blocks.append(verdict_html(headline(finding), False))
-            if at < _SHOWN:
+            if at < SHOWN:
                 blocks += [draw_timeline(self.timeline, finding).svg(), finding_html(finding)]
                 blocks += [draw_graph(finding.graph).svg()] if finding.graph else []
         if not self.findings:
             is_clean = self.error is None and not self.blind_spots
             blocks.append(verdict_html(self.verdict, True if is_clean else None))
             blocks += [draw_timeline(self.timeline).svg()] if self.timeline.events else []
-        blocks += [verdict_html(f"Could not see {what}.", None) for what in self.blind_spots]
+        blocks += [verdict_html(text, None) for text in self._unseen()]
+        if self.patch:
+            blocks.append(verdict_html(self.patch.verdict, True if self.patch.changes else None))
+            blocks += [preformatted_html(self.patch.shown)] if self.patch.changes else []
         return f'<div class="tex2jax_ignore">{"".join(blocks)}</div>'
 
     def _findings_text(self) -> str:
-        blocks = [finding_text(finding) for finding in self.findings[:_SHOWN]]
-        blocks += map(headline, self.findings[_SHOWN:])
-        unseen = [f"Could not see {what}." for what in self.blind_spots]
-        return "\n\n".join([*(blocks or [self.verdict]), *unseen])
+        blocks = [finding_text(finding) for finding in self.findings[:SHOWN]]
+        blocks += map(headline, self.findings[SHOWN:])
+        patch = [self.patch.verdict, self.patch.shown.rstrip()] if self.patch else []
+        return "\n\n".join(filter(None, [*(blocks or [self.verdict]), *self._unseen(), *patch]))
+
+    def _unseen(self) -> list[str]:
+        return [f"Could not see {what}." for what in self.blind_spots]
 
     def _unrelated_error(self) -> str:
         if self.error is None or self._error_is_explained or isinstance(self.error, SystemExit):
@@ -145,21 +154,14 @@ def recording(report: Explanation, root: FrameType) -> Iterator[Recorder]:
         report.error = error
         raise
     finally:
-        report.findings = recorder.findings.in_order(report.error)
-        report.timeline = recorder.ledger.timeline()
-        report.blind_spots = recorder.interceptor.blind_spots
-        report._error_is_explained = bool(report.error and recorder.findings.of_error(report.error))
+        fill_in(report, recorder)
 
 
-def _first_line(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return f"sys.exit({error.code!r})"
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _summary(error: BaseException) -> str:
-    name, line = type(error).__name__, _first_line(error)
-    return line if isinstance(error, SystemExit) or line == name else f"{name}: {line}"
+def fill_in(report: Explanation, recorder: Recorder) -> None:
+    report.findings = recorder.findings.in_order(report.error)
+    report.timeline = recorder.ledger.timeline()
+    report.blind_spots = recorder.interceptor.blind_spots
+    report._error_is_explained = bool(report.error and recorder.findings.of_error(report.error))
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:

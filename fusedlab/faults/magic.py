@@ -1,36 +1,77 @@
 """`%%explain`: run a notebook cell under the recorder, and show the report."""
 
+import contextlib
+import dataclasses
 import sys
+import time
 import traceback
 from typing import Any
 
 from IPython.core.error import UsageError
+from IPython.display import display
 
+from fusedlab.faults.cells import Cell
 from fusedlab.faults.explain import Explanation, recording
+from fusedlab.faults.fixes.search import find_patch
+from fusedlab.faults.fixes.standby import standby
 from fusedlab.observe.places import cell_number
 
 
 def register(shell: Any) -> None:
-    def explain(line: str, cell: str) -> Explanation:
-        """Run the cell, catch its error, and name the lines behind each in-place fault."""
-        if line.strip():
-            raise UsageError("%%explain takes no arguments")
-        # The first line keeps the numbers as the editor shows them.
-        source = "# %%explain\n" + shell.transform_cell(cell)
-        code = compile(source, shell.compile.cache(source, _running_cell(shell)), "exec")
+    shell.register_magic_function(_Magic(shell).explain, "cell", "explain")
+
+
+class _Magic:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._whole_cell = ""
+        shell.events.register("pre_run_cell", self._cell_starts)
+
+    def explain(self, line: str, body: str) -> Explanation:
+        """Run the cell, and name the lines behind each in-place fault.
+
+        `%%explain --diff` shows a proved patch, and `%%explain --fix` the mended cell. Both run
+        the cell again several times, in copies of the kernel that are thrown away.
+        """
+        option = line.strip()
+        if option not in ("", "--diff", "--fix"):
+            raise UsageError(f"%%explain takes --diff, --fix or nothing, but got {option}")
+        cell = Cell(self._shell, self._lines_above(body), body, self._number())
         report = Explanation()
-        try:
-            with recording(report, sys._getframe()):
-                exec(code, shell.user_global_ns, shell.user_ns)
-        except Exception as error:
-            if report.error is not error:
-                raise
+        with standby(cell) if option else contextlib.nullcontext() as run_again:
+            start = time.monotonic()
+            _run(cell, report)
+            if run_again and report.findings:
+                seconds = time.monotonic() - start
+                report.patch = find_patch(report, run_again, None, seconds)
+        if report.patch and option == "--fix":
+            report.patch = report.patch.applied(cell.as_typed)
         return report
 
-    shell.register_magic_function(explain, "cell")
+    def _cell_starts(self, info: Any) -> None:
+        self._whole_cell = info.raw_cell
+
+    def _lines_above(self, body: str) -> int:
+        whole, body = self._whole_cell.rstrip(), body.rstrip()
+        return whole.removesuffix(body).count("\n") if whole.endswith(body) else 1
+
+    def _number(self) -> int:
+        """Not `shell.execution_count`, which some releases of IPython have moved on by now."""
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+        numbers = (number for number in map(cell_number, files) if number is not None)
+        return next(numbers, self._shell.execution_count)
 
 
-def _running_cell(shell: Any) -> int:
-    """Not `shell.execution_count`, which some releases of IPython have moved on by now."""
-    numbers = (cell_number(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(None))
-    return next((number for number in numbers if number is not None), shell.execution_count)
+def _run(cell: Cell, report: Explanation) -> None:
+    """The report takes the place of an error that it explains. Any other stops Run All."""
+    try:
+        with recording(report, sys._getframe()):
+            value = cell.run({})
+    except BaseException as error:
+        if report.error is error and report._error_is_explained:
+            return
+        if report.findings:
+            display(dataclasses.replace(report, error=None))
+        raise
+    if value is not None:
+        display(value)

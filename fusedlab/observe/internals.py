@@ -206,3 +206,15 @@ def thread_state_restorer() -> Callable[[], None]:
         torch.set_grad_enabled(records)
 
     return restore
+
+
+def wrap_saved_tensor_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """For the rest of the process's life, pass each pair of hooks that is set through `wrap`."""
+    push = _C._autograd._push_saved_tensors_default_hooks
+    _C._autograd._push_saved_tensors_default_hooks = lambda *hooks: push(*wrap(*hooks))
+
+
+def wrap_checkpoint_writer(wrap: Callable[[Any], Any]) -> None:
+    """Likewise for the call with which `torch.save` opens its file, in C++."""
+    serialization: Any = torch.serialization
+    serialization._open_zipfile_writer = wrap(serialization._open_zipfile_writer)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusedlab.observe import internals, wrappers
+from fusedlab.observe import children, internals, wrappers
 from fusedlab.observe.calls import Op
 from fusedlab.observe.interceptor import Economiser, Interceptor
 from fusedlab.observe.interrupts import interrupt_safe
@@ -31,6 +31,8 @@ PATCHES: list[Row] = [
     ("torch:ScriptFunction", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("torch:ScriptMethod", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("threading:Thread", "start", wrappers.start_thread, "other threads"),
+    ("multiprocessing.process:BaseProcess", "start", children.start_process, "other processes"),
+    ("subprocess:Popen", "__init__", children.start_program, "other processes"),
 ]
 # From PyTorch 2.14 on, `Function.apply` is C code, which does not pass through its base class.
 if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):

@@ -89,13 +89,15 @@ _PLUMBING = tuple(
     str(Path(file).parents[up]) + os.sep for file, up in [(torch.__file__, 0), (__file__, 1)]
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_NO_FILE = ("<frozen", "<eval_with_key>", "<timed ", "<magic-timeit>")  # the last two are IPython's
+_COMMAND = os.path.join(sysconfig.get_path("scripts"), "fusedlab")
 
 
 @cache
 def owner_of(file: str) -> Owner:
     if file == sys.modules["torch.optim.optimizer"].__file__:
         return Owner.OPTIMIZER
-    if file.startswith((*_PLUMBING, "<frozen", "<eval_with_key>")) or "torchinductor_" in file:
+    if file.startswith((*_PLUMBING, *_NO_FILE, _COMMAND)) or "torchinductor_" in file:
         return Owner.PLUMBING
     if _SITES.intersection(Path(file).parts):
         return Owner.LIBRARY
@@ -129,6 +131,8 @@ class Locator:
                 library = (code, frame.f_lasti)
             outside = outside or id(frame) == self._root
             frame = frame.f_back
+        if not lines and library:  # the program itself is an installed package
+            lines, library = [library], None
         if not lines:
             return None
         del lines[MAX_CALLERS + 1 :]

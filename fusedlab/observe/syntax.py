@@ -13,10 +13,14 @@ def nodes_at(place: SourceLine | None) -> tuple[ast.AST, ...]:
     """The expression or statement at work, then each one around it. Empty with no source."""
     if place is None or place.span is None:
         return ()
+    return nodes_around("".join(linecache.getlines(place.file)), place.span)
+
+
+def nodes_around(source: str, span: tuple[int, int, int, int]) -> tuple[ast.AST, ...]:
     path: list[ast.AST] = []
-    for node in _nodes("".join(linecache.getlines(place.file))):
+    for node in _nodes(source):
         start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
-        if start <= place.span[:2] and place.span[2:] <= end:
+        if start <= span[:2] and span[2:] <= end:
             path.insert(0, node)
     return tuple(path)
 

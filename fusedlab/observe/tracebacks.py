@@ -12,12 +12,23 @@ _OBSERVING = _PACKAGE + "observe"
 
 def without_our_frames(error: BaseException) -> str:
     """The traceback that Python would have printed if nobody had been observing."""
-    summary = traceback.TracebackException.from_exception(error)
-    link: traceback.TracebackException | None = summary
+    shown = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = shown
     while link is not None:
         inner = dropwhile(
             lambda f: f.filename.startswith((_PACKAGE, contextlib.__file__)), link.stack
         )
         link.stack[:] = [frame for frame in inner if not frame.filename.startswith(_OBSERVING)]
         link = link.__cause__ or link.__context__
-    return "".join(summary.format())
+    return "".join(shown.format())
+
+
+def first_line(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"sys.exit({error.code!r})"
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def summary(error: BaseException) -> str:
+    name, line = type(error).__name__, first_line(error)
+    return line if isinstance(error, SystemExit) or line == name else f"{name}: {line}"

@@ -1,0 +1,166 @@
+"""The shapes of edit. Each gives None where the code does not have the shape that it needs."""
+
+import ast
+import os
+from dataclasses import dataclass
+
+import torch
+
+from fusedlab.faults.fixes.source import Edit, Source, Splice
+from fusedlab.observe.places import SourceLine
+from fusedlab.observe.syntax import nodes_around, operator_of
+
+_TAKES_A_METHOD = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)  # with no brackets round it
+_USUAL = {"torch", "nn", "F"}  # a cell uses names that another has imported
+
+
+@dataclass(frozen=True)
+class Site:
+    """The node at work on a line, with the statement around it."""
+
+    source: Source
+    node: ast.AST
+    statement: ast.stmt
+
+    @classmethod
+    def at(cls, line: SourceLine | None) -> "Site | None":
+        if line is None or line.span is None:
+            return None
+        try:
+            source = Source.of(line)
+        except OSError:  # code from a string
+            return None
+        nodes = nodes_around(source.text, line.span)
+        statement = next((node for node in nodes if isinstance(node, ast.stmt)), None)
+        return cls(source, nodes[0], statement) if statement else None
+
+    def out_of_place(self) -> Edit | None:
+        """`x += y` to `x = x + y`, and `x.mul_(y)` to `x = x.mul(y)`."""
+        match self.node, self.statement:
+            case ast.Call(func=ast.Attribute(attr=name) as method) as call, _ if name[-1] == "_":
+                if hasattr(torch.Tensor, name[:-1]) or hasattr(torch.nn.functional, name[:-1]):
+                    end = self.source.end(method)
+                    return self._keeping_result(call, Splice(end - 1, end, ""))
+            case ast.Call() as call, _:
+                return self._keeping_result(call, splice) if (splice := self._flag()) else None
+            case _, ast.AugAssign(target=target) as statement if is_path(target):
+                return self._spelled_out(statement)
+        return None
+
+    def writes_attribute(self) -> bool:
+        if isinstance(self.node, ast.Call):
+            return isinstance(self._written(self.node), ast.Attribute)
+        return isinstance(getattr(self.statement, "target", None), ast.Attribute)
+
+    def flag_off(self) -> Edit | None:
+        """`nn.ReLU(inplace=True)` to `nn.ReLU(inplace=False)`."""
+        return self._edit(splice) if (splice := self._flag()) else None
+
+    def copy_of(self, node: ast.AST, method: str = "clone") -> Edit | None:
+        """`x[0]` to `x[0].clone()`."""
+        if not isinstance(node, ast.expr) or isinstance(getattr(node, "ctx", None), ast.Store):
+            return None
+        end = self.source.end(node)
+        if isinstance(node, _TAKES_A_METHOD):
+            return self._edit(_insert(end, f".{method}()"))
+        return self._edit(_insert(self.source.start(node), "("), _insert(end, f").{method}()"))
+
+    def copy_first(self, target: ast.expr) -> Edit | None:
+        """A line `x = x.clone()` above the statement."""
+        line = self.source.lines[self.statement.lineno - 1].decode()
+        start = self.source.start(self.statement)
+        indent = self.source.between(start - self.statement.col_offset, start)
+        if not is_path(target) or indent.strip():
+            return None
+        name = ast.unparse(target)
+        first_line = self.source.lines[0].decode()
+        ending = line[len(line.rstrip("\r\n")) :] or first_line[len(first_line.rstrip("\r\n")) :]
+        return self._edit(_insert(start, f"{name} = {name}.clone(){ending or os.linesep}{indent}"))
+
+    def _spelled_out(self, statement: ast.AugAssign) -> Edit:
+        operator, name = operator_of(statement), ast.unparse(statement.target)
+        start, end = self.source.end(statement.target), self.source.end(statement)
+        gap = self.source.between(start, self.source.start(statement.value))
+        before, _, after = gap.partition(operator)
+        start += len(before.encode())
+        text = f"={' ' * before.endswith(' ')}{name}{before}{operator[:-1]}"
+        splices = [Splice(start, start + len(operator), text)]
+        # `unparse` knows when the value needs brackets to stay one operand.
+        joined = ast.unparse(ast.BinOp(statement.target, statement.op, statement.value))
+        if joined.endswith(f" ({ast.unparse(statement.value)})") and "(" not in after:
+            splices += [_insert(self.source.start(statement.value), "("), _insert(end, ")")]
+        return self._edit(*splices)
+
+    def _flag(self) -> Splice | None:
+        if not isinstance(self.node, ast.Call):
+            return None
+        named = [each.value for each in self.node.keywords if each.arg == "inplace"]
+        for value in named or self.node.args[-1:]:
+            if isinstance(value, ast.Constant) and value.value is True:
+                return Splice(self.source.start(value), self.source.end(value), "False")
+        return None
+
+    def _keeping_result(self, call: ast.Call, splice: Splice) -> Edit | None:
+        """A call that was made for its effect must now be assigned."""
+        if not isinstance(self.statement, ast.Expr):
+            return self._edit(splice)
+        target = self._written(call)
+        if target is None or not is_path(target):
+            return None
+        start = self.source.start(self.statement)
+        return self._edit(_insert(start, f"{ast.unparse(target)} = "), splice)
+
+    def _written(self, call: ast.Call) -> ast.expr | None:
+        """The `x` of `x.add_(1).relu_()` or of `F.relu_(x)`."""
+        match operands(self.source, call):
+            case [ast.Call(func=ast.Attribute(attr=name)) as inner, *_] if name[-1] == "_":
+                return self._written(inner)
+            case [first, *_]:
+                return first
+        return None
+
+    def _edit(self, *splices: Splice) -> Edit:
+        return Edit(self.source, splices)
+
+
+def operands(source: Source, node: ast.AST) -> list[ast.expr]:
+    """What an operation reads that may be a tensor."""
+    found: list[ast.expr] = []
+    match node:
+        case ast.Call(func=ast.Attribute(value=owner)) if not _is_namespace(source, owner):
+            found = [owner, *node.args, *(each.value for each in node.keywords)]
+        case ast.Call():
+            found = [*node.args, *(each.value for each in node.keywords)]
+        case ast.BinOp():
+            found = [node.left, node.right]
+        case ast.AugAssign():
+            found = [node.value]
+        case ast.Subscript():
+            found = [node.slice]
+    lists = (each.elts if isinstance(each, (ast.List, ast.Tuple)) else [each] for each in found)
+    return [each for items in lists for each in items if _may_be_tensor(each)]
+
+
+def is_path(node: ast.expr) -> bool:
+    """A name, or attributes of one. Assigning to `.data` would be a hidden write again."""
+    if isinstance(node, ast.Attribute):
+        return node.attr != "data" and is_path(node.value)
+    return isinstance(node, ast.Name)
+
+
+def _may_be_tensor(node: ast.expr) -> bool:
+    if isinstance(node, ast.UnaryOp):
+        return _may_be_tensor(node.operand)
+    return isinstance(node, (*_TAKES_A_METHOD, ast.BinOp, ast.IfExp))
+
+
+def _is_namespace(source: Source, node: ast.expr) -> bool:
+    """The `self` of `self.fc(x)`, or the `nn.functional` of `nn.functional.relu(x)`."""
+    imports = (each for each in ast.walk(ast.parse(source.text)) if isinstance(each, ast.alias))
+    imported = {(each.asname or each.name).partition(".")[0] for each in imports}
+    name = ast.unparse(node)
+    return name == "self" or (is_path(node) and name.partition(".")[0] in imported | _USUAL)
+
+
+def _insert(offset: int, text: str) -> Splice:
+    return Splice(offset, offset, text)
