@@ -1,7 +1,10 @@
 """Why a node needs a tensor, and what to do about each cause."""
 
 import ast
+import inspect
 import re
+
+from torch.nn.parallel import DistributedDataParallel
 
 from fusedlab.faults.data import Cause, Finding
 from fusedlab.observe.syntax import node_at, operator_of
@@ -21,25 +24,65 @@ _NEEDS = (
     (r"\w*Norm", "self|input", "Its gradient is computed from what it normalised or measured."),
     (r"\w+", "mask|condition", "It says which elements get a gradient."),
     (r"\w+", "ind|target", "It says where each gradient goes."),
+    ("selective checkpoint", "", "Its policy keeps this output, to use it in the second run."),
     ("[Cc]heckpoint", "", "A checkpoint runs its function again in backward, from this input."),
     ("CompiledFunction", "", "The compiled region keeps it for its own backward."),
     (r"\w+", r"tensors|ctx\.", "The Function's backward reads it."),
     (r"\w+", "result|output", "Its gradient is computed from its output."),
 )
 
+_RUNS_AGAIN = "A checkpoint keeps only its arguments, and runs its function again in backward."
+_WHY = {
+    Cause.CHECKPOINT_INPUT: f"{_RUNS_AGAIN} All else that the function reads must be as it was.",
+    Cause.CHECKPOINT_DIFFERS: f"{_RUNS_AGAIN} The gradient is that of the second run.",
+    Cause.READ_IN_BACKWARD: "The Function's forward used it, and its backward reads it again.",
+    Cause.SHARED_GRADIENT: (
+        "The backward of `a + b` hands one tensor to both branches, and that of `sum` one number "
+        "to all elements. The others then read what was written here."
+    ),
+    Cause.SECOND_BACKWARD: (
+        "Backward frees what a node saved as soon as that node has run. This loss leads back into "
+        "a part of the graph that has had its backward."
+    ),
+    Cause.SHARED_BY_CHECKPOINTS: (
+        "A reentrant checkpoint runs a backward of its own. That goes on into the history of each "
+        "tensor that its function uses and did not get as an argument, and frees it."
+    ),
+}
+
 _FIXES = {
+    Cause.CHECKPOINT_INPUT: (
+        "Make this write after backward, or pass a `.clone()` to the checkpoint as an argument."
+    ),
+    Cause.CHECKPOINT_DIFFERS: (
+        "Something that the function reads changed in that interval: an attribute, a variable of "
+        "the loop around it, `eval()`, or the random state. Pass it to the checkpoint as an "
+        "argument, or set it inside the function."
+    ),
+    Cause.READ_IN_BACKWARD: (
+        "Keep a `.clone()` of it with `ctx.save_for_backward`, or make this write after backward."
+    ),
+    Cause.SHARED_GRADIENT: (
+        "Never write into the incoming gradient. Compute a new tensor, and return that."
+    ),
+    Cause.SECOND_BACKWARD: (
+        "Run the forward pass again for each backward, or detach the tensor that comes from the "
+        "old one if no gradient should go that way."
+    ),
+    Cause.SHARED_BY_CHECKPOINTS: (
+        "Pass `use_reentrant=False`, or give that tensor to the checkpoint as an argument."
+    ),
     Cause.CARRIED_STATE: (
-        "A tensor from an earlier iteration, such as a hidden state or a running loss, still "
-        "carries that iteration's graph. Cut it there (`hidden = hidden.detach()`), and drop "
-        "`retain_graph=True`."
+        "A tensor from an earlier iteration still carries that iteration's graph. Detach it after "
+        "each backward, and drop `retain_graph=True`."
     ),
     Cause.STALE_GRAPH: (
         "The forward pass ran once, but backward runs on it again after the weights have changed. "
         "Run the forward pass inside the loop, and drop `retain_graph=True`."
     ),
     Cause.OPTIMIZER_STEP: (
-        "The weights changed between this loss's forward and its backward. Run every backward "
-        "before the first step, or compute this loss again after the step."
+        "The weights changed between this loss's forward and its backward. Run its forward "
+        "pass again after the step."
     ),
     Cause.GRADIENT_ACCUMULATION: (
         "Backward adds into `.grad` in place. Use `p.grad.clone()` in the loss, or get the "
@@ -54,7 +97,7 @@ _FIXES = {
         "Backward must leave saved tensors as they are, as it may run again. Compute a new tensor."
     ),
     Cause.BUFFER_BROADCAST: (
-        "DistributedDataParallel copies buffers in each forward. Pass `broadcast_buffers=False`, "
+        "DistributedDataParallel copies buffers in each forward. Pass `{flag}=False`, "
         "or join the batches and run one forward for each backward."
     ),
     Cause.SAME_CALL: (
@@ -90,7 +133,9 @@ _FIXES = {
 _REFILLS = ("copy_", "zero_", "fill_", "normal_", "uniform_", "random_", "set_", "resize_")
 
 
-def why_needed(node: str | None, slot: str | None) -> str:
+def why_needed(node: str | None, slot: str | None, cause: Cause | None) -> str:
+    if cause in _WHY:
+        return _WHY[cause]
     for node_pattern, slot_pattern, why in _NEEDS:
         names_node = re.match(f"({node_pattern})(Backward|Function|$)", node or "")
         if names_node and re.match(slot_pattern, slot or ""):
@@ -104,8 +149,16 @@ def fix_for(finding: Finding) -> str:
     if finding.cause is Cause.AUGMENTED_ASSIGNMENT and isinstance(node, ast.AugAssign):
         name, value = map(ast.unparse, (node.target, ast.BinOp(node.target, node.op, node.value)))
         return f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."
+    if finding.cause is Cause.BUFFER_BROADCAST:
+        return _FIXES[finding.cause].format(flag=_buffer_flag())
     if finding.cause is not Cause.INPLACE_METHOD:
         return _FIXES[finding.cause]
     if op in _REFILLS:
         return f"Make a new tensor each time in place of reusing this one with `{op}`."
     return f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
+
+
+def _buffer_flag() -> str:
+    """PyTorch 2.13 renamed it."""
+    flags = inspect.signature(DistributedDataParallel).parameters
+    return "forward_sync_buffers" if "forward_sync_buffers" in flags else "broadcast_buffers"

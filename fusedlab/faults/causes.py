@@ -3,7 +3,7 @@
 import ast
 import re
 
-from fusedlab.faults.data import Cause, Finding
+from fusedlab.faults.data import Cause, Finding, Kind
 from fusedlab.observe.calls import Op
 from fusedlab.observe.graph import CTX
 from fusedlab.observe.syntax import node_at
@@ -25,7 +25,7 @@ def cause_of_write(finding: Finding) -> Cause:
     if op in _BY_OP:
         return _BY_OP[op]
     through_data = op == Op.SET_DATA or any(alias.op == Op.DATA for alias in finding.aliases)
-    if through_data and finding.kind == "silent":
+    if through_data and finding.kind is Kind.SILENT:
         return Cause.DATA
     if (finding.slot or "").startswith(CTX):
         return Cause.CTX_ATTRIBUTE

@@ -2,12 +2,37 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from fusedlab.faults.graph import Graph
 from fusedlab.observe.places import Place
 
-Kind = Literal["overwritten", "forbidden", "silent"]
+
+class Kind(StrEnum):
+    OVERWRITTEN = "overwritten"
+    FORBIDDEN = "forbidden"
+    SILENT = "silent"
+    FREED = "freed"
+
+    __repr__ = str.__repr__
+
+
+class Unchecked(StrEnum):
+    """Why backward used something that we could not check. Each follows "Could not see"."""
+
+    OLDER_GRAPH = (
+        "part of the forward pass, which ran before the recording, on an older thread or in an "
+        "extension. What it saved may have changed by then: record the forward pass too"
+    )
+    OLDER_HOOKS = "tensors under saved-tensor hooks that were set earlier"
+    OLDER_THREAD = "a backward pass on a thread that is older than the recording"
+    UNREADABLE = "the values of a saved tensor whose class or layout hides its memory"
+    HIDDEN = "what a node in C++ or TorchScript, or a kernel, keeps for backward"
+    HOOK_CHANGES = "why a saved-tensor hook gave back other values than it was given"
+    OTHER_RERUN = "whether a checkpoint's second run differs from its first by more than rounding"
+    PART_OF_A_GRADIENT = "whether another branch reads the gradient that a backward overwrote"
+
+    __repr__ = str.__repr__
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +83,8 @@ class Cause(StrEnum):
     AUGMENTED_ASSIGNMENT = "augmented assignment"
     BUFFER_BROADCAST = "buffer broadcast"
     CARRIED_STATE = "carried state"
+    CHECKPOINT_DIFFERS = "checkpoint differs"
+    CHECKPOINT_INPUT = "checkpoint reads it again"
     CTX_ATTRIBUTE = "ctx attribute"
     DATA = ".data"
     GRADIENT_ACCUMULATION = "gradient accumulation"
@@ -67,16 +94,22 @@ class Cause(StrEnum):
     MISSING_MARK_DIRTY = "missing mark_dirty"
     OPTIMIZER_STEP = "optimizer step"
     OUTSIDE_PYTORCH = "outside PyTorch"
+    READ_IN_BACKWARD = "read in backward"
     RUNNING_STATISTICS = "running statistics"
     SAME_CALL = "same call"
+    SECOND_BACKWARD = "second backward"
+    SHARED_BY_CHECKPOINTS = "shared by checkpoints"
+    SHARED_GRADIENT = "shared gradient"
     STALE_GRAPH = "stale graph"
     UNSEEN_WRITE = "unseen write"
     WRITE = "write"
     WRITE_IN_BACKWARD = "write in backward"
     # Writes that PyTorch refuses
     BACKWARD_HOOK = "backward hook"
+    CAPTURED_TENSOR = "captured by a transform"
     FUNCTION_VIEW = "custom Function view"
     FUNCTION_WRITES_VIEW = "Function writes a view"
+    INFERENCE_SAVED = "inference tensor saved"
     INFERENCE_TENSOR = "inference tensor"
     LEAF = "leaf"
     MULTI_OUTPUT_VIEW = "multi-output view"
@@ -84,9 +117,40 @@ class Cause(StrEnum):
     OUT_ARGUMENT = "out argument"
     OVERLAP = "overlap"
     RESIZE_OR_DETACH = "resize or detach"
+    TRANSFORMED_WRITE = "write under a transform"
+    TRANSFORMED_STATISTICS = "statistics under a transform"
+    UNBATCHED_TARGET = "unbatched target"
     VIEW_OF_LEAF = "view of a leaf"
 
     __repr__ = str.__repr__
+
+
+@dataclass(frozen=True)
+class Carrier:
+    """A variable that brings an old graph into a loss."""
+
+    name: str | None
+    made_at: Place | None
+    used_at: Place | None
+
+
+class Action(StrEnum):
+    DETACH = "detach"
+    FORWARD_AGAIN = "forward again"
+    ONE_BACKWARD = "one backward"
+    RETAIN_GRAPH = "retain graph"
+    STEP_LAST = "step last"
+
+    __repr__ = str.__repr__
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to mend a fault, where each way trains something else."""
+
+    action: Action
+    do: str
+    trains: str
 
 
 @dataclass
@@ -109,6 +173,9 @@ class Finding:
     version: int | None = None
     noticed_at: Place | None = None
     aliases: tuple[Alias, ...] = ()
+    made_at: Place | None = None  # of a tensor that PyTorch refused
+    carriers: tuple[Carrier, ...] = ()
+    choices: tuple[Choice, ...] = ()  # the likeliest first
     earlier_iteration: bool = False
     count: int = 1
     step: int = 1  # when it first came: one more than the optimizer steps before it

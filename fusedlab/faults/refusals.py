@@ -3,13 +3,18 @@
 import re
 from typing import NamedTuple
 
+from torch import Tensor
+
 from fusedlab.faults.data import Cause
+from fusedlab.observe import internals
+from fusedlab.observe.calls import Call
 
 
 class Refusal(NamedTuple):
     pattern: str
     why: str
     fix: str
+    blames_maker: bool = False  # the line to change is the one that made the tensor
 
 
 _OUT_OF_PLACE = "Write out of place (`x = x * 2`, `inplace=False`), or `.clone()` it first."
@@ -49,6 +54,41 @@ REFUSALS = {
         "What is made in inference mode has no version counter or view history, so autograd could "
         "not notice a write to it.",
         "`.clone()` it outside `torch.inference_mode()`, or make it under `torch.no_grad()`.",
+        blames_maker=True,
+    ),
+    Cause.INFERENCE_SAVED: Refusal(
+        r"Inference tensors cannot be saved for backward",
+        "What is made in inference mode has no version counter, so autograd will not save it. A "
+        "cache that an evaluation filled is the usual source.",
+        "Evaluate under `torch.no_grad()` in place of `torch.inference_mode()`, or use a "
+        "`.clone()` of the tensor here.",
+        blames_maker=True,
+    ),
+    Cause.TRANSFORMED_STATISTICS: Refusal(
+        r"running_mean or running_var, which will be updated in place",
+        "In training, BatchNorm writes its running statistics, and a transform cannot follow that.",
+        "Call `.eval()` on the model, or `torch.func.replace_all_batch_norm_modules_(model)`.",
+    ),
+    Cause.UNBATCHED_TARGET: Refusal(
+        r"vmap: .*\(self, \*extra_args\) is not possible|inplace randomness on an unbatched",
+        "Under vmap there is one value for each sample, but the target was not made from the "
+        "input, and has room for only one.",
+        "Make the target from the batched input (`x.new_zeros(...)`, `torch.zeros_like(x)`), or "
+        "write out of place.",
+        blames_maker=True,
+    ),
+    Cause.CAPTURED_TENSOR: Refusal(
+        r"in-place operation .*that would mutate a captured Tensor",
+        "A function under `torch.func` must be pure, and this tensor comes from outside it. "
+        "BatchNorm in training mode makes such a write.",
+        "Pass the tensor in as an argument, or write into a `.clone()` and return that. For "
+        "BatchNorm, call `.eval()` or `torch.func.replace_all_batch_norm_modules_(model)`.",
+        blames_maker=True,
+    ),
+    Cause.TRANSFORMED_WRITE: Refusal(
+        r"doesn't work on out= or view ops|mutating directly with `\.data`|directly set `?\.data",
+        "The transforms of `torch.func` follow neither `out=` nor an assignment to `.data`.",
+        "Compute a new tensor, and use that.",
     ),
     Cause.VIEW_OF_LEAF: Refusal(
         r"a view of a leaf Variable that requires grad",
@@ -88,6 +128,15 @@ REFUSALS = {
 
 def refusal_in(message: str) -> Cause | None:
     return next((c for c, each in REFUSALS.items() if re.search(each.pattern, message)), None)
+
+
+def refused_tensor(cause: Cause, call: Call) -> Tensor:
+    if isinstance(out := call.kwargs.get("out"), Tensor):
+        return out
+    is_at_fault = (
+        Tensor.is_inference if cause is Cause.INFERENCE_SAVED else internals.is_guarded_view
+    )
+    return next(filter(is_at_fault, call.tensors), call.tensors[0])
 
 
 def blames_earlier_write(message: str) -> bool:

@@ -25,6 +25,8 @@ class Op(StrEnum):
     BACKWARD = "backward"
     BROADCAST = "broadcast_buffers"
     DATA = ".data"
+    GRAD = ".grad"
+    REGISTER_HOOK = "register_hook"
     SET_DATA = ".data ="
     SET_ITEM = "__setitem__"
     RESET = "version reset"
@@ -33,6 +35,7 @@ class Op(StrEnum):
 
 
 CallKind = Literal["op", "opaque", "function", "backward"]
+COMPILED = "CompiledFunction"  # what a compiled region is to autograd
 
 
 @dataclass(slots=True)
@@ -50,6 +53,10 @@ class Call:
     kwargs: dict[str, Any]
     tensors: list[Tensor]
     notes: Any = None  # what the observer wants to remember from `before` to `after`
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.name.startswith(COMPILED)
 
 
 class Observer:
@@ -72,11 +79,17 @@ class Observer:
     def unseen_function(self, ctx: Node) -> None:
         """A custom Function is about to run, with no `before` and no `after`."""
 
+    def unseen_backward(self) -> None:
+        """A thread that is older than this observer runs a backward pass."""
+
     def kept(self, tensor: Tensor, holder: object) -> None:
         """A checkpoint keeps its input, with a version check, for as long as `holder` lives."""
 
     def packed(self, tensor: Tensor) -> Any:
         """A saved-tensor hook takes the tensor. The result comes back to `unpacked`."""
+
+    def stowed(self, token: Any, content: object) -> None:
+        """The hook has made this of the tensor."""
 
     def unpacked(self, token: Any, tensor: Tensor) -> None:
         """A saved-tensor hook hands this tensor to backward."""

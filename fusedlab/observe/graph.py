@@ -1,6 +1,6 @@
 """Walks over the autograd graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +12,15 @@ from fusedlab.observe.calls import tensors_in
 from fusedlab.observe.internals import Node
 
 CTX = "ctx."
+_EARLIER = "fusedlab: next_functions"
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
-    """Where the histories of these tensors end, and those of their forward-mode tangents."""
+    """Where the histories of these tensors and their tangents end, under each transform."""
     nodes = []
     for tensor in tensors:
         try:
-            nodes.append(tensor.grad_fn)
+            nodes += [layer.grad_fn for layer in internals.layers_of(tensor)]
             if (tangent := internals.tangent_of(tensor)) is not None:
                 nodes.append(tangent.grad_fn)
         except RuntimeError:  # a view that PyTorch will refuse once the program uses it
@@ -33,8 +34,48 @@ def unvisited(roots: list[Node], mark: object) -> Iterator[Node]:
         node = roots.pop()
         if node is not None and mark not in node.metadata:
             node.metadata[mark] = None
-            roots.extend(earlier for earlier, _ in node.next_functions)
+            # Once Python has seen the nodes of a chain, each frees the next by recursion, and a
+            # deep graph overflows the stack. Nested containers are freed in a loop, so use one.
+            node.metadata[_EARLIER] = edges = node.next_functions
+            roots.extend(earlier for earlier, _ in edges)
             yield node
+
+
+def behind(roots: Iterable[Node], stops_at: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The roots and the nodes behind them, but none behind a node at which the walk stops."""
+    found = list(dict.fromkeys(roots))
+    seen = {None, *found}
+    for node in found:
+        for earlier, _ in () if stops_at(node) else node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                found.append(earlier)
+    return found
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    """The tensor into whose `.grad` the node adds."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+
+
+def wraps_a_node(node: Node) -> bool:
+    """After a write through a view, the op's own node sits inside this one."""
+    return type(node).__name__ == "CopySlices"
+
+
+def hides_saves(node: Node) -> bool:
+    """Functions written in C++ have no class of their own in Python, and so show nothing."""
+    return type(node).__name__ in ("CopySlices", "CppFunction")
+
+
+def after_next_run(node: Node, callback: Callable[[tuple[Any, ...]], None]) -> None:
+    """The callback gets the gradients that the node has computed."""
+
+    def once(gradients: tuple[Any, ...], _: Any) -> None:
+        hook.remove()
+        callback(gradients)
+
+    hook = node.register_hook(once)
 
 
 def saved_by(node: Node) -> list[tuple[str, Any]]:
@@ -67,12 +108,7 @@ def node_name(node: Node) -> str:
 
 def in_order(roots: list[Node]) -> list[Node]:
     """Each node behind the roots, oldest first. A leaf's node comes just before its first user."""
-    found: dict[Node, None] = {}
-    waiting = list(roots)
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found[node] = None
-            waiting += [earlier for earlier, _ in node.next_functions]
+    found = behind(node for node in roots if node is not None)
     ordered: dict[Node, None] = {}
     for node in sorted(found, key=internals.node_number):
         leaves = [each for each, _ in node.next_functions if hasattr(each, "variable")]

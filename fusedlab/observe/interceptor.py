@@ -43,6 +43,7 @@ class Interceptor(TorchFunctionMode):
         self.active = True
         self.blind_spots: list[str] = []
         self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.first_thread = threading.current_thread()
         self.threads_started = 0
         self._lock = threading.RLock()
         _all.add(self)
@@ -109,6 +110,16 @@ def watching() -> list[Interceptor]:
     """The interceptors that would see a call made now, on this thread."""
     modes = internals.mode_stack()
     return [mode for mode in modes if isinstance(mode, Interceptor) and mode.active]
+
+
+def strangers() -> list[Interceptor]:
+    """The interceptors at work that have never heard of this thread."""
+    thread = threading.current_thread()
+    return [
+        each
+        for each in list(_all)
+        if each.active and thread is not each.first_thread and thread not in each.threads
+    ]
 
 
 def _stop_in_child() -> None:

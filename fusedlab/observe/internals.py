@@ -1,5 +1,6 @@
 """The private PyTorch APIs that observing needs. `patches` holds the ones that are wrapped."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache
@@ -44,6 +45,25 @@ def _slots(node_type: type) -> tuple[tuple[str, str], ...]:
     return tuple((name, name.removeprefix(_SLOT_PREFIX)) for name in names)
 
 
+def was_packed(node: Node, slot: str) -> bool:
+    """Whether a hook made what the slot holds. PyTorch then checks no version."""
+    raw = getattr(node, _SLOT_PREFIX + slot.partition("[")[0], ())
+    return any(each.unpack_hook for each in (raw[:1] if isinstance(raw, tuple) else [raw]))
+
+
+def stale_checkpoint_entry(error: BaseException) -> tuple[Tensor, int] | None:
+    """If a selective checkpoint raised this: the tensor that it kept, and at which version."""
+    if "selective activation checkpoint has been mutated" not in str(error):
+        return None
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    entry = frame.f_locals["self"]
+    return entry.val, entry.version
+
+
+def hooks_of(tensor: Any) -> dict[int, Callable[..., Any]]:
+    return tensor._backward_hooks
+
+
 def ran_in_training(node: Node) -> bool:
     return getattr(node, "_saved_training", False)
 
@@ -62,6 +82,8 @@ def node_number(node: Node) -> int:
 
 
 def version(tensor: Tensor) -> int | None:
+    while _C._functorch.is_batchedtensor(tensor):  # under vmap, only the whole batch counts
+        tensor = _C._functorch.get_unwrapped(tensor)
     return None if tensor.is_inference() else tensor._version
 
 
@@ -69,8 +91,9 @@ def counter_of(tensor: Tensor) -> Tensor | None:
     """An empty tensor that shares the version counter, and so keeps no memory alive."""
     if not has_values(tensor) or tensor.is_inference():
         return None
-    counter = tensor.detach()
-    counter.data = _empty(tensor.dtype, tensor.device)
+    with outside_transforms():
+        counter = tensor.detach()
+        counter.data = _empty(tensor.dtype, tensor.device)
     return counter
 
 
@@ -84,12 +107,18 @@ def is_guarded_view(tensor: Tensor) -> bool:
     return tensor._is_view() and _C._autograd._get_creation_meta(tensor).name != "DEFAULT"
 
 
+def layers_of(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and what it wraps under each transform of `torch.func`."""
+    layers = [tensor]
+    while _C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(_C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """None for a sparse tensor."""
-    while _C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
     try:
-        return tensor.untyped_storage()
+        return layers_of(tensor)[-1].untyped_storage()
     except RuntimeError:
         return None
 
@@ -152,6 +181,11 @@ def swap_mode_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
 
 def no_function_modes() -> AbstractContextManager[None]:
     return _C.DisableTorchFunction()
+
+
+def outside_transforms() -> AbstractContextManager[None]:
+    """Under `torch.func`, each op would wrap its result."""
+    return _C._DisableFuncTorch()
 
 
 def no_dispatch_modes() -> AbstractContextManager[None]:

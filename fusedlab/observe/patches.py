@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, wraps
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -110,12 +111,18 @@ def _with(interceptor: Interceptor, modes: list[Any]) -> list[Any]:
 
 
 def _stand_in(original: Any, wrapper: Callable[..., Any], is_classmethod: bool) -> Any:
+    is_compiling = torch.compiler.is_compiling
+
     @internals.never_compiled(nor_callees=False)
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if not is_classmethod and torch.compiler.is_compiling():
+        if not is_classmethod and is_compiling():
             return original(*args, **kwargs)
         return wrapper(original, *args, **kwargs)
 
     if is_classmethod:
         return classmethod(stand_in)
-    return wraps(original)(stand_in) if inspect.isfunction(original) else stand_in
+    if not inspect.isfunction(original):
+        return stand_in
+    # TorchScript reads the original's source, and looks its names up in the stand-in's globals.
+    at_home = FunctionType(stand_in.__code__, original.__globals__, closure=stand_in.__closure__)
+    return wraps(original)(at_home)

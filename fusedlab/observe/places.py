@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import Enum, auto
 from functools import cache
 from itertools import chain, islice, pairwise
@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 import torch
 from torch import Tensor, nn
 
-from fusedlab.observe.internals import MODULE_CALL
+from fusedlab.observe.internals import MODULE_CALL, running_node
 
 MAX_CALLERS = 8
 _SITES = frozenset({"site-packages", "dist-packages"})
@@ -46,6 +46,12 @@ class Place(SourceLine):
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
+
+    @classmethod
+    def of(cls, line: SourceLine) -> "Place":
+        """The line alone, with nothing about how the program came to it."""
+        facts = {each.name: getattr(line, each.name) for each in fields(SourceLine)}
+        return cls(**facts, module=None, callers=(), library=None, in_optimizer=False)
 
     @property
     def innermost(self) -> SourceLine:
@@ -109,6 +115,7 @@ class Locator:
 
     def __init__(self, root: FrameType | None = None) -> None:
         self._root = id(root)
+        self.waiting: FrameType | None = None  # for backward, which a device runs on another thread
         self._places: dict[tuple[object, ...], Place] = {}
         self._names: dict[tuple[int, int], tuple[weakref.ref[nn.Module], str]] = {}
 
@@ -118,6 +125,7 @@ class Locator:
         lines: list[tuple[CodeType, int]] = []
         modules: list[nn.Module] = []
         library, in_optimizer, outside = None, False, False
+        waiting = self.waiting
         while frame is not None and not (outside and lines):
             code = frame.f_code
             owner = owner_of(code.co_filename)
@@ -131,6 +139,8 @@ class Locator:
                 library = (code, frame.f_lasti)
             outside = outside or id(frame) == self._root
             frame = frame.f_back
+            if frame is None and not outside and waiting and running_node():
+                frame, waiting = waiting, None
         if not lines and library:  # the program itself is an installed package
             lines, library = [library], None
         if not lines:

@@ -29,6 +29,17 @@ def node_at(place: SourceLine | None) -> ast.AST | None:
     return next(iter(nodes_at(place)), None)
 
 
+def statement_at(place: SourceLine | None) -> ast.stmt | None:
+    return next((node for node in nodes_at(place) if isinstance(node, ast.stmt)), None)
+
+
+def names_in(place: SourceLine | None, use: type[ast.expr_context] = ast.Load) -> set[str]:
+    """Such as "x", "self.h" and "batch['x']": what the statement reads, or what it assigns."""
+    statement = statement_at(place)
+    nodes = ast.walk(statement) if statement else ()
+    return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), use)}
+
+
 def callee_at(place: SourceLine | None) -> str | None:
     """Such as "self.fc" or "x.add_", if a call is at work."""
     return ast.unparse(node.func) if isinstance(node := node_at(place), ast.Call) else None

@@ -2,38 +2,143 @@
 
 import inspect
 import sys
-from collections.abc import Mapping
-from types import FrameType
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from itertools import chain, islice
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedlab.observe import internals
-from fusedlab.observe.places import Owner, owner_of
+from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
+from fusedlab.observe.syntax import names_in
 
+_ITEMS = 256  # that are looked at, at each end of a container
 _FRAMES = 3
+
+
+class Holding(Enum):
+    TENSOR = auto()
+    TUPLE = auto()  # of tensors only
+    LIST = auto()
+    NESTED = auto()
+
+
+class Variable(NamedTuple):
+    name: str  # such as "h", "self.cache" or "batch['x']"
+    holding: Holding
+    line: SourceLine  # that its frame was running
+
+
+@dataclass
+class Owners:
+    """The modules and tensors that some weights belong to, as code."""
+
+    names: list[str] = field(default_factory=list)
+    parameters: list[str] = field(default_factory=list)
+    clearing: list[str] = field(default_factory=list)  # statements that drop their gradients
+    is_complete: bool = False
 
 
 def variable_name(base: Tensor) -> str | None:
     """A variable that holds this tensor or a view of it, in the innermost frames of the user's."""
-    frame: FrameType | None = sys._getframe(1)
-    looked = 0
-    while frame is not None and looked < _FRAMES:
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
-            looked += 1
-            tensors = _tensors(frame)
-            views = (name for name, t in tensors.items() if internals.base_of(t) is base)
-            if name := min(views, key=lambda name: tensors[name] is not base, default=None):
-                return name
-        frame = frame.f_back
+    for frame in islice(_user_frames(), _FRAMES):
+        tensors = {n: t for n, t in _variables(frame).items() if issubclass(type(t), Tensor)}
+        views = (name for name, t in tensors.items() if internals.base_of(t) is base)
+        if name := min(views, key=lambda name: tensors[name] is not base, default=None):
+            return name
     return None
 
 
-def _tensors(frame: FrameType) -> Mapping[str, Tensor]:
+def variables_holding(
+    is_it: Callable[[Tensor], bool], place: Place, frame: FrameType | None = None
+) -> list[Variable]:
+    """One for each frame on the way to the place that has one, the innermost first."""
+    found = []
+    for line, each in zip((place, *place.callers), _user_frames(frame), strict=False):
+        used = names_in(line)
+        held = [
+            Variable(name, holding, line)
+            for name, value in _with_members(_variables(each))
+            if (holding := _holding(value, is_it))
+        ]
+        found += sorted(held, key=lambda v: (v.name not in used, v.holding.value))[:1]
+    return found
+
+
+def owners_of(
+    weights: Mapping[int, Tensor], among: Mapping[int, Tensor], frame: FrameType
+) -> Owners:
+    """The fewest names for these weights that take in no other from `among`. Both go by id."""
+    owners, left = Owners(), set(weights)
+    variables = chain.from_iterable(_variables(each).items() for each in _user_frames(frame))
+    waiting = deque(item for item in _with_members(dict(variables)) if _has_weights(item[1]))
+    while waiting and left:
+        name, value = waiting.popleft()
+        is_module = isinstance(value, nn.Module)
+        own = set(map(id, value.parameters() if is_module else [value])) & among.keys()
+        if own & left and own <= weights.keys():
+            left -= own
+            owners.names.append(name)
+            owners.parameters.append(f"*{name}.parameters()" if is_module else name)
+            owners.clearing.append(f"{name}.zero_grad()" if is_module else f"{name}.grad = None")
+        elif own & left:
+            for key, member in chain(value.named_children(), value.named_parameters(recurse=False)):
+                waiting.append((f"{name}[{key}]" if key.isdigit() else f"{name}.{key}", member))
+    owners.is_complete = not left
+    return owners
+
+
+def _has_weights(value: object) -> bool:
+    return issubclass(type(value), (nn.Module, Tensor))
+
+
+def _holding(value: Any, is_it: Callable[[Tensor], bool], depth: int = 2) -> Holding | None:
+    kind = type(value)
+    if issubclass(kind, Tensor):
+        return Holding.TENSOR if is_it(value) else None
+    if not depth or not issubclass(kind, (tuple, list, deque)):
+        return None
+    items = [*islice(value, _ITEMS), *islice(reversed(value), _ITEMS)]
+    if not any(_holding(item, is_it, depth - 1) for item in items):
+        return None
+    if not all(issubclass(type(item), Tensor) for item in items):
+        return Holding.NESTED
+    return {tuple: Holding.TUPLE, list: Holding.LIST}.get(kind, Holding.NESTED)
+
+
+def _with_members(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The variables, and then the items of the dicts and the attributes of the objects."""
+    yield from variables.items()
+    for name, value in variables.items():
+        if type(value) is dict:
+            items = islice(value.items(), _ITEMS)
+            yield from (
+                (f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int)
+            )
+        elif not issubclass(type(value), (type, ModuleType, Tensor)):
+            members = dict(getattr(value, "__dict__", {}))
+            if issubclass(type(value), nn.Module):
+                members |= value.named_buffers(recurse=False)
+            yield from ((f"{name}.{key}", member) for key, member in members.items())
+
+
+def _user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+    frame = frame or sys._getframe()
+    while frame is not None:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            yield frame
+        frame = frame.f_back
+
+
+def _variables(frame: FrameType) -> dict[str, Any]:
     variables: Any = frame.f_locals
-    tensors = {n: t for n, t in variables.items() if issubclass(type(t), Tensor) and n[0] != "_"}
+    public = {name: value for name, value in variables.items() if name[0] != "_"}
     # Before Python 3.13, `f_locals` is a copy that stays on the frame, and would keep them alive.
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and frame.f_trace is None:  # a tracer writes the copy back
         variables.clear()
-    return tensors
+    return public

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, CallKind, Op, tensors_in
-from fusedlab.observe.interceptor import Economiser, Interceptor, waiting, watching
+from fusedlab.observe.interceptor import Economiser, Interceptor, strangers, waiting, watching
 from fusedlab.observe.internals import never_compiled
 
 Original = Callable[..., Any]
@@ -48,7 +48,10 @@ def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
     returning, waiting.interceptors = waiting.interceptors, ()
     old = internals.swap_mode_stack(lambda modes: [*modes, *returning])
     try:
-        return _observed(watching(), Op.BACKWARD, "backward", original, args, kwargs)
+        if not (watchers := watching()):
+            for interceptor in strangers():
+                interceptor.tell(interceptor.observer.unseen_backward)
+        return _observed(watchers, Op.BACKWARD, "backward", original, args, kwargs)
     finally:
         internals.swap_mode_stack(lambda _: old)
         waiting.interceptors = returning
@@ -96,7 +99,11 @@ def push_hooks(original: Original, pack: Original, unpack: Original) -> None:
     @never_compiled(nor_callees=False)
     def observed_pack(tensor: Tensor) -> Packed:
         tokens = {each: each.tell(each.observer.packed, tensor) for each in interceptors}
-        return Packed(pack(tensor), tokens)
+        content = pack(tensor)
+        for interceptor, token in tokens.items():
+            if token is not None:
+                interceptor.tell(interceptor.observer.stowed, token, content)
+        return Packed(content, tokens)
 
     @never_compiled(nor_callees=False)
     def observed_unpack(packed: Packed) -> Tensor:

@@ -1,6 +1,7 @@
 """Correct programs, many of which write to something that was saved."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import DataLoader, TensorDataset
 
 import fusedlab
@@ -168,6 +169,150 @@ def lossy():
     return saved_tensors_hooks(lambda t: (t.dtype, t.detach().half()), lambda p: p[1].to(p[0]))
 
 
+def layers(kind):
+    return {
+        "attention": lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        "LSTM": lambda: Recurrent(nn.LSTM(8, 8, 2, dropout=0.1)),
+        "GRU": lambda: Recurrent(nn.GRU(8, 8)),
+        "norms": lambda: nn.Sequential(
+            *(nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), nn.GroupNorm(2, 4)),
+            *(nn.BatchNorm1d(4, momentum=None), nn.RReLU(), nn.RMSNorm(8), nn.Dropout1d()),
+            *(nn.InstanceNorm1d(4, track_running_stats=True), nn.MaxPool1d(2), nn.PReLU()),
+        ),
+        "fused": lambda: nn.Sequential(
+            nn.Linear(8, 8), fusedlab.nn.ActDropout("gelu", inplace=True), nn.Linear(8, 8)
+        ),
+    }[kind]()
+
+
+class Recurrent(nn.Module):
+    def __init__(self, rnn):
+        super().__init__()
+        self.rnn = rnn
+
+    def forward(self, x):
+        return self.rnn(x)[0]
+
+
+def autocast_checkpoint(net, x):
+    with torch.autocast("cpu", enabled=not isinstance(net, Recurrent)):
+        return checkpoint(net, x, use_reentrant=True)
+
+
+def selective(net, x):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    return checkpoint(net, x, use_reentrant=False, context_fn=contexts)
+
+
+WAYS = {
+    "plainly": lambda net, x: net(x),
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "nested": lambda net, x: checkpoint(WAYS["non-reentrant"], net, x, use_reentrant=False),
+    "autocast": autocast_checkpoint,
+    "selective": selective,
+    "lean": lambda net, x: under(fusedlab.lean)(net, x),
+}
+
+
+def accumulate_and_step(net, run, optimizer=torch.optim.SGD):
+    optimizer, scaler = optimizer(net.parameters(), lr=0.1), torch.amp.GradScaler("cpu")
+    for _ in range(2):
+        optimizer.zero_grad()
+        outputs = [run(net, torch.randn(3, 4, 8, requires_grad=True)) for _ in range(2)]
+        scaler.scale((outputs[0] + outputs[1]).float().square().mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def every_optimizer():
+    for name in filter(lambda name: name[0].isupper() and name != "Optimizer", torch.optim.__all__):
+        table = nn.Embedding(4, 4, sparse=name in ("SparseAdam", "SGD", "Adagrad"))
+        optimizer = getattr(torch.optim, name)(table.parameters(), lr=0.1)
+
+        def closure(table=table):
+            table.zero_grad()
+            loss = table(torch.tensor([1, 2])).square().sum()
+            loss.backward()
+            return loss
+
+        for _ in range(2):
+            optimizer.step(closure)
+
+
+def distributed():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        for options in ({}, {"find_unused_parameters": True, "gradient_as_bucket_view": True}):
+            net = nn.parallel.DistributedDataParallel(small_net()[:3], **options)
+            for _ in range(3):
+                net(torch.randn(4, 2, 4, 4)).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def compiled_in_a_checkpoint():
+    net = torch.compile(nn.Sequential(nn.BatchNorm1d(4), nn.Dropout()), backend="aot_eager")
+    for way in ("reentrant", "non-reentrant"):
+        accumulate_and_step(net, WAYS[way])
+
+
+def second_order():
+    net, x = nn.Sequential(nn.Linear(2, 2), nn.Tanh()), torch.randn(3, 2)
+    net[0].weight.register_hook(lambda gradient: gradient * 2)
+    net(x).square().sum().backward(create_graph=True)
+    torch.autograd.grad(sum(p.grad.square().sum() for p in net.parameters()), net[0].weight)
+    net.zero_grad()
+    torch.vmap(torch.func.jacrev(net))(x).square().sum().backward()
+    torch.vmap(lambda row: torch.zeros_like(row).index_fill(0, torch.tensor(0), 1) * net(row))(
+        x
+    ).sum().backward()
+
+
+def scripted_attention():
+    scripted, x = torch.jit.script(nn.MultiheadAttention(4, 2)), torch.randn(2, 1, 4)
+    scripted(x, x, x)[0].sum().backward()
+
+
+def own_gradient_is_overwritten():
+    """Kernels do this to save memory, and it is right while no other branch has the tensor."""
+    for finish in (lambda y: y.sin().sum().backward(), lambda y: y.backward(torch.ones(4))):
+        finish(Scribbles.apply(torch.randn(4, requires_grad=True)))
+        finish(Scribbles.apply(torch.randn(2, 2, requires_grad=True)).view(4) + 1)
+        y = torch.randn(4, requires_grad=True) * 1
+        y.register_hook(lambda gradient: gradient.mul_(2))
+        finish(y)
+
+
+class Scribbles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.mul_(2)
+
+
+def same_values_in_new_memory():
+    weight = torch.randn(3, 3, requires_grad=True)
+    loss = (weight * weight).sum()
+    weight.data = weight.data.t().contiguous().t()
+    loss.backward()
+
+
+def hooks_that_keep_a_key():
+    shelf = []
+
+    def pack(tensor):
+        shelf.append(tensor.detach().contiguous().clone())
+        return len(shelf) - 1
+
+    train(under(lambda: saved_tensors_hooks(pack, shelf.__getitem__)))
+
+
 PROGRAMS = {
     "for-loop": lambda: train(foreach=False),
     "foreach": lambda: train(foreach=True),
@@ -191,6 +336,14 @@ PROGRAMS = {
         unusual_tensors,
         loader_with_workers,
         compiled_training,
+        every_optimizer,
+        distributed,
+        compiled_in_a_checkpoint,
+        second_order,
+        scripted_attention,
+        own_gradient_is_overwritten,
+        same_values_in_new_memory,
+        hooks_that_keep_a_key,
     )
 }
 
@@ -199,4 +352,12 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_correct_code_is_clean(name):
     report = fusedlab.explain(PROGRAMS[name])
+    assert (report.error, report.findings, report.blind_spots) == (None, [], []), report
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", ["attention", "LSTM", "GRU", "norms", "fused"])
+def test_ordinary_layers_are_clean_however_they_run(kind, way):
+    report = fusedlab.explain(accumulate_and_step, layers(kind), WAYS[way])
     assert (report.error, report.findings, report.blind_spots) == (None, [], []), report

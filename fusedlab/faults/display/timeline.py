@@ -2,7 +2,7 @@
 
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREY, INK, ORANGE, RED
-from fusedlab.faults.data import Event, Finding, Step, Timeline
+from fusedlab.faults.data import Event, Finding, Kind, Step, Timeline
 from fusedlab.faults.display.excerpt import Row, choose
 from fusedlab.faults.display.wording import as_typed, headline
 from fusedlab.observe.calls import Op
@@ -83,7 +83,9 @@ def _is_where_noticed(row: Row, finding: Finding) -> bool:
 
 
 def _outcome(finding: Finding) -> str:
-    if finding.kind == "silent":
+    if finding.kind == Kind.FREED:
+        return "✗ finds it freed"
+    if finding.kind == Kind.SILENT:
         return "✗ reads changed values"
     return f"✗ needs v{finding.saved_version}, finds v{finding.version}"
 

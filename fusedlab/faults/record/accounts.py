@@ -1,73 +1,22 @@
 """An account for each live storage: its names, its latest writes, and the saves that rely on it."""
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import count
-from typing import Literal
+from itertools import count, islice
 
 from torch import Tensor, UntypedStorage, nn
 
-from fusedlab.faults.data import Alias, Event
-from fusedlab.faults.record.fingerprint import Region, checksum
+from fusedlab.faults.data import Alias, Step
 from fusedlab.faults.record.names import label_for
+from fusedlab.faults.record.saves import Chain, Save, Write
 from fusedlab.observe import internals
-from fusedlab.observe.interrupts import holds_interrupts
 from fusedlab.observe.places import Place
 
 _MAX_ALIASES = 256
 _MAX_CHAIN = 4
 _MAX_WRITES = 8
-
-Chain = tuple[Alias, ...]
-
-
-@dataclass(slots=True)
-class Write:
-    """A write, or where `between` is set, the interval in which an unseen one fell."""
-
-    event: Event
-    version_before: int | None = None
-    aliases: Chain = ()
-    backwards: int = 0  # how many backward passes had begun
-    between: tuple[Place | None, Place | None] | None = None
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Save:
-    """A tensor that backward will read. It lives as long as its node. Only the ledger edits it."""
-
-    event: Event
-    account: "Account"
-    kept_by: Literal["node", "hook", "ctx"]  # only a node checks the version
-    node: str | None
-    slot: str | None
-    tensor_id: int
-    shape: tuple[int, ...]
-    dtype: str
-    aliases: Chain
-    backwards: int
-    counter: Tensor | None
-    region: Region | None
-    saved_sum: int | None
-    last_sum: int | None
-    bumped_by: Write | None = None
-    changed_by: Write | None = None
-
-    @holds_interrupts  # or Python would swallow it
-    def __del__(self) -> None:
-        self.account.release(self)
-
-    def version(self, default: int | None = None) -> int | None:
-        return default if self.counter is None else internals.version(self.counter)
-
-    def is_released(self) -> bool:
-        return self.event.number not in self.account.saves and self.bumped_by is None
-
-    def has_moved(self) -> bool:
-        return self.version(default=self.event.version) != self.event.version
-
-    def checksum(self) -> int | None:
-        return checksum(self.account.storage(), self.region)
+_LATEST_SAVES = 16
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -83,20 +32,43 @@ class Account:
     is_exported: bool = False  # NumPy or a raw pointer can reach it
     chains: dict[int, Chain] = field(default_factory=dict)  # by id: a weakref breaks swap_tensors
     writes: tuple[Write, ...] = ()
-    saves: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # by event number
-    recomputed: Save | None = None  # a checkpoint drops the graph that held this save
+    saves: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # by id, oldest first
 
     def storage(self) -> UntypedStorage | None:
         return self.weak_storage() if self.weak_storage else None
 
-    def live_saves(self) -> list[Save]:
-        return [save for reference in list(self.saves.values()) if (save := reference())]
+    def live_saves(self, limit: int | None = None) -> list[Save]:
+        """The latest first."""
+        references = list(islice(reversed(self.saves.values()), limit))
+        return [save for reference in references if (save := reference())]
+
+    def saves_where(self, test: Callable[[Save], bool]) -> list[Save]:
+        """Go past the latest saves only if the oldest of them passes the test.
+
+        A loop over the rows of one tensor would take quadratic time otherwise. A save that is
+        skipped here is still audited when its node runs.
+        """
+        latest = self.live_saves(_LATEST_SAVES) if self.saves else []
+        found = list(filter(test, latest))
+        if len(latest) == _LATEST_SAVES and latest[-1] in found:
+            found += filter(test, self.live_saves()[_LATEST_SAVES:])
+        return found
+
+    def has_news(self) -> bool:
+        """Whether one of the latest saves has changed since it was last compared."""
+        latest = {(save.region, save.last_sum): save for save in self.live_saves(_LATEST_SAVES)}
+        return any(save.checksum() not in (None, save.last_sum) for save in latest.values())
 
     def watch(self, save: Save) -> None:
-        self.saves[save.event.number] = weakref.ref(save)
+        self.saves[id(save)] = weakref.ref(save)
 
     def release(self, save: Save) -> None:
-        self.saves.pop(save.event.number, None)
+        self.saves.pop(id(save), None)
+
+    def write_from(self, version: int | None) -> Write | None:
+        """The write that moved the counter off this version, if it is among the latest."""
+        counted = (write for write in self.writes if write.event.kind is Step.WRITE)
+        return next((write for write in counted if write.version_before == version), None)
 
     def add_write(self, write: Write) -> None:
         self.writes = (*self.writes, write)[-_MAX_WRITES:]

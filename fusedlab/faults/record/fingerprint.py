@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fusedlab.observe import internals
+from fusedlab.observe.internals import outside_transforms
 
-_SMALL = 1 << 16  # bytes; above this, summing with PyTorch beats a CRC
-_COLUMNS = 1021  # a prime, so that swapping rows of a tensor moves values between columns
-_Memory = ctypes.c_char * _SMALL
+_SMALL = 1 << 17  # bytes; above this, summing with PyTorch beats a CRC
+_WIDTHS = (1021, 1031, 1033, 1039, 1049)  # primes
+_Memory = ctypes.c_char * (1 << 40)
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -21,6 +22,14 @@ class Region(NamedTuple):
     start: int
     length: int
     outer: tuple[tuple[int, int], ...]  # (count, stride) pairs
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length + sum((count - 1) * step for count, step in self.outer)
+
+
+def may_overlap(one: Region | None, other: Region | None) -> bool:
+    return one is None or other is None or (one.start < other.end and other.start < one.end)
 
 
 def region_of(tensor: Tensor) -> Region | None:
@@ -39,18 +48,23 @@ def region_of(tensor: Tensor) -> Region | None:
     return Region(start, length, tuple(reversed(outer)))
 
 
-def checksum_of(tensor: Tensor) -> int | None:
+def checksum_of(tensor: Tensor, strides: tuple[int, ...] = ()) -> int | None:
+    """With `strides`, the checksum that its values would have if they were laid out so."""
+    if strides and len(strides) == tensor.dim() and strides != tensor.stride():
+        with outside_transforms():
+            once = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
+            order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+            tensor = once.permute(order).contiguous()
     return checksum(internals.storage_of(tensor), region_of(tensor))
 
 
 def checksum(storage: UntypedStorage | None, region: Region | None) -> int | None:
-    """None where the memory cannot be read now."""
+    """Of the region's bytes in order. None where the memory cannot be read now."""
     if storage is None or region is None:
         return None
-    start, length, outer = region
-    reach = sum((count - 1) * stride for count, stride in outer) if outer else 0
-    if start + reach + length > storage.nbytes():  # sharded training frees storages for a while
+    if region.end > storage.nbytes():  # sharded training frees storages for a while
         return None
+    start, length, outer = region
     device = storage.device
     if device.type == "cpu" and not outer and length <= _SMALL:
         return _crc(storage.data_ptr() + start, length)
@@ -58,23 +72,29 @@ def checksum(storage: UntypedStorage | None, region: Region | None) -> int | Non
         return None
     steps = (start, length, *(stride for _, stride in outer))
     width = next(width for width in _WORDS if all(step % width == 0 for step in steps))
-    words = torch.empty(0, dtype=_WORDS[width], device=device).set_(
-        storage,
-        start // width,
-        (*(count for count, _ in outer), length // width),
-        (*(stride // width for _, stride in outer), 1),
-    )
-    return _crc_of_sums(words.contiguous().view(-1))
+    with outside_transforms():
+        words = torch.empty(0, dtype=_WORDS[width], device=device).set_(
+            storage,
+            start // width,
+            (*(count for count, _ in outer), length // width),
+            (*(stride // width for _, stride in outer), 1),
+        )
+        data = (words.clone() if start % 8 else words).contiguous().view(-1).view(torch.uint8)
+        digest = (data if len(data) <= _SMALL else _sums(data)).cpu()
+    return _crc(digest.data_ptr(), len(digest))
 
 
-def _crc_of_sums(words: Tensor) -> int:
-    rows = len(words) // _COLUMNS
-    if rows:
-        rows -= 1 - rows % 2  # an even number of flipped sign bits would cancel
-        sums = words[: rows * _COLUMNS].view(rows, _COLUMNS).sum(0, dtype=words.dtype)
-        words = torch.cat([sums, words[rows * _COLUMNS :]])
-    words = words.cpu()
-    return _crc(words.data_ptr(), words.nbytes)
+def _sums(data: Tensor) -> Tensor:
+    """Fold the bytes into a table of words, and add up each row and each column.
+
+    Either alone is blind to values that move along it. The width divides none of the tensor's
+    sizes, so that its own rows, which programs do shuffle, never line up with the table's.
+    """
+    width = next(width for width in _WIDTHS if len(data) % width)
+    rows = len(data) // (8 * width)
+    table = data[: 8 * width * rows].view(torch.int64).view(rows, width)
+    sums = torch.cat([table.sum(0), table.sum(1)])
+    return torch.cat([sums.view(torch.uint8), data[table.nbytes :]])
 
 
 def _crc(address: int, length: int) -> int:

@@ -19,9 +19,10 @@ class Replays:
     """Runs each kind of call once more, on meta tensors that are not views."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], list[HiddenSave]] = {}
+        self._known: dict[tuple[Any, ...], list[HiddenSave] | None] = {}
 
-    def saves_of(self, call: Call) -> list[HiddenSave]:
+    def saves_of(self, call: Call) -> list[HiddenSave] | None:
+        """None if they cannot be found out."""
         if internals.has_saved_tensor_hooks():
             return []  # the hooks have shown them already
         if call.name == Op.SET_ITEM:
@@ -35,7 +36,7 @@ class Replays:
         return self._known[key]
 
 
-def _replay(call: Call) -> list[HiddenSave]:
+def _replay(call: Call) -> list[HiddenSave] | None:
     twins: list[Tensor] = []
 
     def twin(value: Any) -> Any:
@@ -48,8 +49,8 @@ def _replay(call: Call) -> list[HiddenSave]:
     args, kwargs = twin(call.args), {name: twin(value) for name, value in call.kwargs.items()}
     try:
         call.func(*args, **kwargs)
-    except RuntimeError:  # the op needs values; an error in backward then gives an interval
-        return []
+    except RuntimeError:  # the op needs values
+        return None
     positions = {internals.identity(each.untyped_storage()): at for at, each in enumerate(twins)}
     return [
         HiddenSave(positions[key], graph.node_name(node), slot)

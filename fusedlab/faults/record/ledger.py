@@ -1,43 +1,31 @@
 """The books of one recording: every save and write goes through here, onto the timeline."""
 
 import weakref
-from collections import deque
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from fusedlab.faults.data import Event, Step, Timeline
-from fusedlab.faults.record.accounts import Account, Accounts, Save, Write
-from fusedlab.faults.record.fingerprint import Region, checksum, region_of
+from fusedlab.faults.data import Event, Step
+from fusedlab.faults.record.accounts import Account, Accounts
+from fusedlab.faults.record.fingerprint import Region, checksum, checksum_of, region_of
+from fusedlab.faults.record.journal import Journal
+from fusedlab.faults.record.saves import Keeper, Save, Write
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Op
+from fusedlab.observe.layouts import parts_of
 from fusedlab.observe.places import Place
 
-MAX_EVENTS = 10_000
 EXPORTS = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"})
 
 
-class Pass(NamedTuple):
-    """A backward pass that is running."""
-
-    event: Event
-    keeps_graph: bool
-    repeats_since: int | None  # when its place last ran one
-
-
-class Ledger:
+class Ledger(Journal):
     """Knows, for each live save, the first write that spoiled it."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.accounts = Accounts()
-        self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
-        self.clock = 0
-        self.backwards = 0
-        self.steps = 0  # of all optimizers
-        self.passes: list[Pass] = []  # outermost first
         self.saves: weakref.WeakSet[Save] = weakref.WeakSet()
         self.exported: weakref.WeakSet[Account] = weakref.WeakSet()
-        self.last_run: dict[Place | None, int] = {}  # when each place last saved or ran backward
         self._recent_sums: dict[tuple[int, Region | None], int | None] = {}
 
     def recent_checksum(self, account: Account, region: Region | None) -> int | None:
@@ -49,16 +37,14 @@ class Ledger:
             del recent[next(older for older in recent if older != key)]
         return recent[key]
 
-    def timeline(self) -> Timeline:
-        return Timeline(tuple(self.events), self.clock - len(self.events))
+    def forget_sums(self) -> None:
+        """Code has run that may have written anywhere."""
+        self._recent_sums.clear()
 
     def log(self, kind: Step, op: str, place: Place | None, *rest: Any) -> Event:
-        event = Event(self.clock, kind, op, place, *rest)
-        self.clock += 1
         if kind is not Step.SAVE:
-            self._recent_sums.clear()
-        self.events.append(event)
-        return event
+            self.forget_sums()
+        return super().log(kind, op, place, *rest)
 
     def save(
         self,
@@ -67,67 +53,59 @@ class Ledger:
         place: Place | None,
         node: str | None = None,
         slot: str | None = None,
-        kept_by: Literal["node", "hook", "ctx"] = "node",
+        kept_by: Keeper = Keeper.NODE,
         known: bool = False,
-        compares_values: bool = True,
     ) -> Save:
         """`known` says that the program has held this very tensor object, so its id means it."""
         account = self.accounts.of(tensor)
-        label = account.name(tensor, op, place)
-        event = self.log(
-            Step.SAVE, op, place, account.number, label, internals.version(tensor), node
-        )
-        self.last_run[place] = event.number
-        storage, region = account.storage(), region_of(tensor) if compares_values else None
-        if storage is not None and not storage.resizable():  # NumPy owns it, or shares it
+        facts = (op, place, account.number, account.name(tensor, op, place))
+        if kept_by is Keeper.UNKNOWN:  # not on the timeline, as it may be no save at all
+            event = Event(self.clock - 1, Step.SAVE, *facts, internals.version(tensor), node)
+        else:
+            event = self.log(Step.SAVE, *facts, internals.version(tensor), node)
+            self.last_run[place] = event.number
+        save = self._open(tensor, account, event, slot, kept_by)
+        if known:
+            save.tensor_id, save.aliases = id(tensor), account.chain(tensor)
+        if save.counter is None and not internals.has_values(tensor):
+            parts = parts_of(tensor)
+            save.is_readable = parts is not None
+            save.parts = [
+                self._open(p, self.accounts.of(p), event, slot, kept_by) for p in parts or ()
+            ]
+            if kept_by is Keeper.NODE:  # no empty tensor can share its counter
+                save.counter = tensor
+        self.saves.add(save)
+        return save
+
+    def _open(
+        self, tensor: Tensor, account: Account, event: Event, slot: str | None, kept_by: Keeper
+    ) -> Save:
+        storage, region = account.storage(), region_of(tensor)
+        if region and storage is not None and not storage.resizable():  # NumPy owns or shares it
             account.is_exported = True
         total = self.recent_checksum(account, region)
-        save = Save(
-            event=event,
-            account=account,
-            kept_by=kept_by,
-            node=node,
-            slot=slot,
-            tensor_id=id(tensor) if known else 0,
-            shape=() if tensor.is_nested else tuple(tensor.shape),
-            dtype=str(tensor.dtype).removeprefix("torch."),
-            aliases=account.chain(tensor) if known else (),
-            backwards=self.backwards,
-            counter=internals.counter_of(tensor),
-            region=region,
-            saved_sum=total,
-            last_sum=total,
-        )
-        account.watch(save)
-        self.saves.add(save)
-        if region and account.is_exported:
-            self.exported.add(account)
-        if kept_by == "hook" and self.passes and account.recomputed is None:
-            account.recomputed = save
+        save = Save.of(tensor, event, account, kept_by, slot, region, total, self.backwards)
+        if kept_by is not Keeper.UNKNOWN:  # that one waits for its audit
+            account.watch(save)
+            if region and account.is_exported:
+                self.exported.add(account)
         return save
 
     def attribute(self, save: Save, node: str, slot: str, compares_values: bool) -> None:
         """A hook packs a tensor before its node shows."""
         save.node, save.slot = node, slot
-        save.saved_sum = save.saved_sum if compares_values else None
+        if not compares_values:
+            save.saved_sum = save.region = None
 
     def release(self, saves: list[Save]) -> None:
         """Their node has run, and let go of the tensors."""
         for save in saves:
             save.account.release(save)
-            save.saved_sum = None
-
-    def begin_backward(self, place: Place | None, keeps_graph: bool) -> None:
-        event = self.log(Step.BACKWARD, Op.BACKWARD, place)
-        self.passes.append(Pass(event, keeps_graph, self.last_run.get(place)))
-        self.last_run[place] = event.number
-        self.backwards += 1
-
-    def end_backward(self) -> None:
-        self.passes.pop()
-
-    def end_step(self) -> None:
-        self.steps += 1
+            save.saved_sum, save.is_freed = None, True
+            if save.region is None:
+                save.counter = None
+            self.release(save.parts)
 
     def refuse(self, tensor: Tensor, op: str, place: Place | None) -> Event:
         account = self.accounts.of(tensor)
@@ -146,41 +124,40 @@ class Ledger:
         after = internals.version(tensor)
         account.name(tensor, op, place)
         chain = account.chain(tensor)
-        bumped = [
-            save
-            for save in account.live_saves()
-            if save.kept_by == "node" and save.version(default=after) != save.event.version
-        ]
+        bumped = account.saves_where(Save.will_raise)
         counted = bool(bumped) or not any(alias.op == Op.DATA for alias in chain)
         kind = Step.WRITE if counted else Step.UNCOUNTED_WRITE
         event = self.log(kind, op, place, account.number, account.label, after if counted else None)
-        write = Write(event, before, chain, self.backwards)
+        write = Write(event, before, chain, self.backwards, region=region_of(tensor))
         account.add_write(write)
         for save in bumped:
-            is_first = (before, after) == (save.event.version, save.version(default=after))
+            is_first = (before, after) == (save.event.version, save.version())
             save.bumped_by = write if is_first else self._unseen(save, place)
             account.release(save)  # PyTorch's own check takes over from here
         self.compare(account, write)
 
     def compare(self, account: Account, write: Write) -> None:
         """Blame the write for each save on the account whose values it has changed."""
-        sums: dict[object, int | None] = {}
-        for save in account.live_saves():
+        sums: dict[Region | None, int | None] = {}
+
+        def book(save: Save) -> bool:
+            if not write.may_reach(save):
+                return False
             if save.region not in sums:
                 sums[save.region] = save.checksum()
-            total = sums[save.region]
-            if total is not None and total != save.last_sum:
-                save.last_sum = total
-                save.changed_by = None if total == save.saved_sum else save.changed_by or write
+            total, save.compared_at = sums[save.region], write.event.number
+            if total is None or total == save.last_sum:
+                return False
+            save.last_sum = total
+            save.changed_by = None if total == save.saved_sum else save.changed_by or write
+            return True
+
+        account.saves_where(book)
 
     def has_changed(self, save: Save) -> bool:
         if save.saved_sum is None:
             return False
         return self.recent_checksum(save.account, save.region) not in (None, save.saved_sum)
-
-    def has_news(self, account: Account) -> bool:
-        latest = {(save.region, save.last_sum): save for save in account.live_saves()}
-        return any(save.checksum() not in (None, save.last_sum) for save in latest.values())
 
     def uncounted(
         self,
@@ -198,13 +175,22 @@ class Ledger:
 
     def rebind(self, tensor: Tensor, old: Account, place: Place | None) -> None:
         """After `tensor.data = other`, a node that holds this very tensor reads the other."""
-        for save in old.live_saves():
-            if save.tensor_id == id(tensor) and save.kept_by != "hook":
+        new, write = self.accounts.of(tensor), None
+        for save in old.saves_where(lambda save: save.holds(tensor)):
+            if write is None:
                 event = self.log(Step.UNCOUNTED_WRITE, Op.SET_DATA, place, old.number, old.label)
-                old.release(save)
-                save.account, save.region = self.accounts.of(tensor), region_of(tensor)
-                save.account.watch(save)
-                self.compare(save.account, Write(event, backwards=self.backwards))
+                write = Write(event, backwards=self.backwards)
+            is_same = checksum_of(tensor, save.strides) == save.saved_sum
+            old.release(save)
+            save.account, save.region, save.strides = new, region_of(tensor), tensor.stride()
+            new.watch(save)
+            save.last_sum = save.checksum()
+            if is_same and save.shape == tensor.shape:
+                save.saved_sum, save.changed_by = save.last_sum, None
+            elif save.saved_sum is not None:
+                save.changed_by = save.changed_by or write
+                if save.saved_sum == save.last_sum:  # the same bytes, read in another order
+                    save.saved_sum = -1
 
     def reset(self, tensor: Tensor, place: Place | None) -> None:
         """The counter was wound back, so PyTorch will accept the saves that it had spoiled."""
@@ -215,18 +201,22 @@ class Ledger:
             Step.RESET, Op.RESET, place, account.number, account.label, internals.version(tensor)
         )
         for save in self.saves:
-            if save.account is account and save.bumped_by and save.version() == save.event.version:
+            if save.account is account and save.bumped_by and not save.has_moved():
                 write, save.bumped_by = save.bumped_by, None
                 account.watch(save)
                 self.compare(account, write)
 
     def audit(self, save: Save) -> None:
-        """Backward needs the save now. Book any change to it that no known write explains."""
-        until = self.passes[0].event.place if self.passes else None
-        if save.kept_by == "node" and save.has_moved():
-            save.bumped_by = save.bumped_by or self._unseen(save, until)
-        elif save.changed_by is None and self.has_changed(save):
-            save.changed_by = self._unseen(save, until)
+        """Backward needs the save now. Book any change to it that is not booked yet."""
+        if save.will_raise():
+            write = save.bumped_by or save.account.write_from(save.event.version)
+            save.bumped_by = write or self._unseen(save, self.backward_place)
+            return
+        for each in (save, *save.parts):
+            if each.changed_by is None and self.has_changed(each):
+                writes = (w for w in each.account.writes if w.event.number > each.compared_at)
+                write = next((write for write in writes if write.may_reach(each)), None)
+                each.changed_by = write or self._unseen(each, self.backward_place)
 
     def _unseen(self, save: Save, until: Place | None) -> Write:
         account, kind = save.account, Step.WRITE if save.has_moved() else Step.UNCOUNTED_WRITE

@@ -68,7 +68,7 @@ class LineWatch:
         for account in list(ledger.exported):
             if not account.saves:
                 ledger.exported.discard(account)
-            elif ledger.has_news(account):
+            elif account.has_news():
                 if self._exact and alone:
                     ledger.uncounted(account, Op.OUTSIDE, self._since)
                 else:

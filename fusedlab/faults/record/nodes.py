@@ -1,18 +1,19 @@
 """What each node of the graph has saved, noted when the node first shows."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
-from fusedlab.faults.data import Step
-from fusedlab.faults.record.accounts import Save, Write
+from fusedlab.faults.data import Event, Step, Unchecked
 from fusedlab.faults.record.hidden import Replays
 from fusedlab.faults.record.ledger import Ledger
+from fusedlab.faults.record.saves import Keeper, Save, Write
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call
+from fusedlab.observe.calls import Call, Op
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.internals import Node
 from fusedlab.observe.places import Place
@@ -27,15 +28,30 @@ class StaleInput(NamedTuple):
     used_at: Place | None
 
 
+class Origin(NamedTuple):
+    """Where and when a node was made."""
+
+    op: str
+    place: Place | None
+    clock: int
+    backwards: int  # how many backward passes had begun
+
+
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class NodeRecord:
     """Lives in the node's metadata, and so exactly as long as the node."""
 
     name: str
-    place: Place | None
+    origin: Origin | None  # None if we did not see it made
     hook: Any
     saves: list[Save] = field(default_factory=list)
-    stale_inputs: list[StaleInput] = field(default_factory=list)
+    stale_inputs: Sequence[StaleInput] = ()
+    used: Sequence[Save] = ()  # by a Function's forward: its backward may read them again
+    guessed: Sequence[Save] = ()  # the operands of a node that does not show what it saved
+    sketches: Sequence[Tensor] = ()  # of a reentrant checkpoint's outputs
+    unchecked: Unchecked | None = None
+    ran_in: Event | None = None  # the latest backward that ran it
+    is_freed: bool = False
 
 
 class Nodes:
@@ -43,24 +59,28 @@ class Nodes:
 
     def __init__(self, ledger: Ledger, interceptor: Interceptor, prehook: Callable[..., None]):
         self._ledger, self._interceptor, self._prehook = ledger, interceptor, prehook
-        self._mark = object()
+        self._mark, self._record = object(), object()
         self._records: weakref.WeakSet[NodeRecord] = weakref.WeakSet()
         self._replays = Replays()
         self.dirty_ctx: Node | None = None
 
-    def record_of(self, node: Node) -> NodeRecord | None:
+    def origin_of(self, node: Node) -> Origin | None:
         return node.metadata.get(self._mark)
+
+    def record_of(self, node: Node | None) -> NodeRecord | None:
+        return None if node is None else node.metadata.get(self._record)
 
     def saves_of(self, node: Node) -> list[Save]:
         """Those that the node keeps itself, and those that a hook packed for it."""
         packed = (data for _, data in graph.saved_by(node) if isinstance(data, Packed))
-        tokens = [save for each in packed if (save := each.tokens.get(self._interceptor))]
+        tokens = [token.save for each in packed if (token := each.tokens.get(self._interceptor))]
         return [*(record.saves if (record := self.record_of(node)) else ()), *tokens]
 
-    def ensure_record(self, node: Node, place: Place | None) -> NodeRecord:
+    def ensure_record(self, node: Node) -> NodeRecord:
         if (record := self.record_of(node)) is None:
-            record = NodeRecord(graph.node_name(node), place, node.register_prehook(self._prehook))
-            node.metadata[self._mark] = record
+            hook = node.register_prehook(self._prehook)
+            record = NodeRecord(graph.node_name(node), self.origin_of(node), hook)
+            node.metadata[self._record] = record
             self._records.add(record)
         return record
 
@@ -68,65 +88,92 @@ class Nodes:
         self, roots: list[Node], call: Call, place: Place | None, numbers: range
     ) -> list[Node]:
         """Note the new nodes behind the roots. The call made those with the given numbers."""
-        made = []
+        ledger = self._ledger
+        origin = Origin(call.name, place, ledger.clock, ledger.backwards)
+        made: dict[int, Node] = {}
         for node in graph.unvisited(roots, self._mark):
-            # The engine's device threads number the nodes of a create_graph pass themselves.
-            is_ours = internals.node_number(node) in numbers or (
-                call.kind == "backward" and numbers
-            )
-            if is_ours:
-                made.append(node)
-                self._note(node, node, call, place)
-                if node.name().endswith("CopySlices"):
-                    self._note_hidden(node, call, place)
+            number = internals.node_number(node)
+            if number in numbers and number not in made:  # each thread has its own numbers
+                made[number] = node
+                self._note_new(node, origin, call)
+            elif graph.leaf_of(node) is not None:
+                continue
+            elif ledger.passes and ledger.passes[-1].makes_graph:
+                by_engine = origin._replace(op=Op.BACKWARD, place=ledger.passes[-1].event.place)
+                node.metadata[self._mark] = by_engine
+                self._note(node, node, None)
             else:
-                self._note(node, node, None, None)
-        return made
+                self._note(node, node, None)
+                if self.record_of(node) or graph.hides_saves(node):
+                    self.ensure_record(node).unchecked = Unchecked.OLDER_GRAPH
+        return list(made.values())
 
     def forget(self) -> None:
         for record in list(self._records):
             record.hook.remove()
             record.saves.clear()
-            record.stale_inputs.clear()
+            _let_go(record)
 
-    def finish(self, record: NodeRecord) -> None:
-        """The node has run in a pass that does not keep the graph."""
-        self._ledger.release(record.saves)
-        record.stale_inputs.clear()
+    def finish(self, record: NodeRecord, backward: Event, frees: bool) -> None:
+        """The node has run."""
+        record.ran_in, record.is_freed = backward, frees
+        if frees:
+            self._ledger.release(record.saves)
+            _let_go(record)
 
-    def _note(self, node: Node, saver: Node, call: Call | None, place: Place | None) -> None:
-        op = call.name if call else "unseen call"
-        name = graph.node_name(saver)
-        for slot, data in graph.saved_by(saver):
-            # In training, BatchNorm never reads its statistics, and RReLU fills its noise late.
-            may_change = slot.startswith(("running_", "noise")) and internals.ran_in_training(saver)
-            if isinstance(data, Packed):
-                if save := data.tokens.get(self._interceptor):
-                    self._ledger.attribute(save, name, slot, not may_change)
-            elif not isinstance(data, Tensor):
-                self._interceptor.cannot_see(
-                    "tensors under saved-tensor hooks that were set earlier"
-                )
+    def _note_new(self, node: Node, origin: Origin, call: Call) -> None:
+        node.metadata[self._mark] = origin
+        self._note(node, node, call)
+        if not graph.hides_saves(node) or call.kind == "backward":
+            return
+        record = self.ensure_record(node)
+        if call.kind == "function" and self.dirty_ctx is not None:
+            self._note(node, self.dirty_ctx, call)
+        elif call.kind != "op":
+            record.unchecked = Unchecked.HIDDEN
+        elif graph.wraps_a_node(node) and (saves := self._replays.saves_of(call)) is not None:
+            for at, name, slot in saves:
+                tensor = call.tensors[at]
+                save = self._ledger.save(tensor, call.name, origin.place, name, slot, known=True)
+                record.saves.append(save)
+        else:
+            record.guessed = [
+                self._ledger.save(t, call.name, origin.place, record.name, kept_by=Keeper.UNKNOWN)
+                for t in (*call.tensors, *call.notes.outputs)
+            ]
+
+    def _note(self, node: Node, saver: Node, call: Call | None) -> None:
+        saved = graph.saved_by(saver)
+        if not saved and not isinstance(saver, BackwardCFunction):
+            return
+        ledger, record, name = self._ledger, self.ensure_record(node), graph.node_name(saver)
+        op, place = record.origin[:2] if record.origin else ("unseen call", None)
+        for slot, data in saved:
+            if isinstance(data, Packed) and (token := data.tokens.get(self._interceptor)):
+                may_change = _may_change(saver, slot, token.save.dtype)
+                may_change |= call is not None and self._may_be_statistics(token.save, call)
+                ledger.attribute(token.save, name, slot, not may_change)
+            elif not isinstance(data, Tensor) or internals.was_packed(saver, slot):
+                record.unchecked = Unchecked.OLDER_HOOKS
             elif call and self._is_out_of_reach(data, call):
                 if data.dim():  # not for the 2 in `x * 2`
-                    account, label = self._ledger.accounts.unused_number(), f"made by {op}"
-                    self._ledger.log(Step.SAVE, op, place, account, label, 0, name)
+                    account, label = ledger.accounts.unused_number(), f"made by {op}"
+                    ledger.log(Step.SAVE, op, place, account, label, 0, name)
             else:
-                kept_by: Any = "ctx" if slot.startswith(graph.CTX) else "node"
+                kept_by = Keeper.CTX if slot.startswith(graph.CTX) else Keeper.NODE
                 known = bool(call and any(data is tensor for tensor in call.tensors))
-                save = self._ledger.save(
-                    data, op, place, name, slot, kept_by, known, not may_change
-                )
-                self.ensure_record(node, place).saves.append(save)
-
-    def _note_hidden(self, node: Node, call: Call, place: Place | None) -> None:
-        record = self.ensure_record(node, place)
-        if call.kind == "function" and self.dirty_ctx is not None:
-            self._note(node, self.dirty_ctx, call, place)
-        elif call.kind == "op":
-            for at, name, slot in self._replays.saves_of(call):
-                save = self._ledger.save(call.tensors[at], call.name, place, name, slot, known=True)
+                save = ledger.save(data, op, place, name, slot, kept_by, known)
+                if _may_change(saver, slot, save.dtype):
+                    ledger.attribute(save, name, slot, compares_values=False)
                 record.saves.append(save)
+
+    def _may_be_statistics(self, save: Save, call: Call) -> bool:
+        """A compiled region saves BatchNorm's new running statistics too, under no name."""
+        if not call.is_compiled or save.account in map(self._ledger.accounts.of, call.tensors):
+            return False
+        return any(
+            t.dim() == 1 and t.shape == save.shape and not t.requires_grad for t in call.tensors
+        )
 
     def _is_out_of_reach(self, saved: Tensor, call: Call) -> bool:
         """Whether the op made it for its own use, as dropout does its noise. Nobody writes it."""
@@ -135,4 +182,20 @@ class Nodes:
             and internals.version(saved) == 0
             and not self._ledger.accounts.has(saved)
             and not internals.in_forward_mode()
+            and internals.has_values(saved)
+            and saved.untyped_storage().resizable()  # an index may be a NumPy array
         )
+
+
+def _let_go(record: NodeRecord) -> None:
+    record.stale_inputs = record.used = record.guessed = record.sketches = ()
+
+
+def _may_change(node: Node, slot: str, dtype: str) -> bool:
+    """In training, BatchNorm never reads its statistics, and RReLU fills its noise late.
+
+    Nor do kernels fill all of the workspace that they return for their own backward.
+    """
+    if slot.startswith(("running_", "noise")):
+        return internals.ran_in_training(node)
+    return slot.startswith(("result", "philox", "rng_state")) and dtype in ("uint8", "uint64")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fusedlab.faults.graph import Graph, GraphNode, Name, Saved, SaveState, Storage, Values
-from fusedlab.faults.record.accounts import Save
 from fusedlab.faults.record.nodes import Nodes
+from fusedlab.faults.record.saves import Keeper, Save
 from fusedlab.observe import graph, internals
 from fusedlab.observe.internals import Node
 
@@ -94,7 +94,7 @@ class Camera:
         seen = self._seen(node)
         now = {slot: self._held(slot, data) for slot, data in graph.saved_by(node)}
         for save in self._nodes.saves_of(node):
-            is_freed = save.kept_by != "ctx" and (seen.has_freed or save.is_released())
+            is_freed = save.kept_by is not Keeper.CTX and (seen.has_freed or save.is_freed)
             seen.slots[slot := save.slot or ""] = None
             if not is_freed:
                 now[slot] = self._booked(save)
@@ -119,9 +119,9 @@ class Camera:
     def _booked(self, save: Save) -> Saved:
         slot, storage = save.slot or "", save.account.storage()
         state = SaveState.CHANGED if save.changed_by else SaveState.HELD
-        if save.kept_by == "node" and save.has_moved():
+        if save.will_raise():
             state = SaveState.OVERWRITTEN
-        if storage is None or save.counter is None:
+        if storage is None or save.counter is None or not internals.has_values(save.counter):
             return Saved(slot, state, None, save.event.version)
         box = self._storage(storage, save.counter, save.shape)
         return Saved(slot, state, box.number, save.event.version)

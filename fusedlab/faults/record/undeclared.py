@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedlab.faults.record.accounts import Account, Write
+from fusedlab.faults.record.accounts import Account
 from fusedlab.faults.record.fingerprint import checksum_of
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.nodes import Nodes, StaleInput
+from fusedlab.faults.record.saves import Write
 from fusedlab.observe import graph
 from fusedlab.observe.calls import Call
 from fusedlab.observe.internals import Node
@@ -31,7 +32,7 @@ class UndeclaredWrites:
         self._stale: dict[int, tuple[int, str, Write]] = {}  # by id; the account's number first
 
     def before_function(self, call: Call) -> list[FunctionInput]:
-        if not torch.is_grad_enabled() or call.name.startswith("CompiledFunction"):
+        if not torch.is_grad_enabled() or call.is_compiled:
             return []
         # A Function that clips or quantises a parameter means its new values to be the weights.
         inputs = (t for t in call.tensors if t.requires_grad and not isinstance(t, nn.Parameter))
@@ -60,8 +61,8 @@ class UndeclaredWrites:
         for tensor in call.tensors if self._stale and made else ():
             account, function, write = self._stale.get(id(tensor), (None, "", None))
             if write and account == self._ledger.accounts.of(tensor).number:
-                record = self._nodes.ensure_record(made[0], place)
-                record.stale_inputs.append(StaleInput(function, write, place))
+                record = self._nodes.ensure_record(made[0])
+                record.stale_inputs = (*record.stale_inputs, StaleInput(function, write, place))
 
     def clear(self) -> None:
         self._stale.clear()

@@ -1,0 +1,65 @@
+"""What saved-tensor hooks take and keep, and what a checkpoint saves when it runs again."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedlab.faults.record.accounts import Account
+from fusedlab.faults.record.ledger import Ledger
+from fusedlab.faults.record.saves import Keeper, Save
+from fusedlab.observe.calls import tensors_in
+from fusedlab.observe.places import Place
+
+_OP = "a saved-tensor hook"
+
+
+@dataclass(slots=True)
+class Token:
+    """Travels with what a hook has packed."""
+
+    save: Save
+    copies: list[Save] = field(default_factory=list)  # the tensors that the hook made of it
+
+
+class Recomputed(NamedTuple):
+    """A tensor that was packed during backward, and the written memory that this run has read."""
+
+    save: Save
+    sources: list[Account]
+
+
+class Packing:
+    """A checkpoint drops the graph of its second run, so the saves of that run are kept here."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._sources: list[Account] = []
+        self._recomputed: dict[int, Recomputed] = {}  # by account
+
+    def packed(self, tensor: Tensor, place: Place | None) -> Token:
+        save = self._ledger.save(tensor, _OP, place, kept_by=Keeper.HOOK)
+        if self._ledger.passes:
+            self._recomputed.setdefault(save.account.number, Recomputed(save, self._sources))
+        return Token(save)
+
+    def stowed(self, token: Token, content: object) -> None:
+        ledger, save = self._ledger, token.save
+        token.copies = [
+            ledger.save(copy, _OP, save.event.place, kept_by=Keeper.UNKNOWN)
+            for copy in tensors_in(content)
+            if ledger.accounts.of(copy) is not save.account
+        ]
+
+    def recomputed(self, tensor: Tensor) -> Recomputed | None:
+        return self._recomputed.get(self._ledger.accounts.of(tensor).number)
+
+    def note(self, tensors: list[Tensor]) -> None:
+        """A call during backward is about to use these."""
+        self._sources += (each for each in map(self._ledger.accounts.of, tensors) if each.writes)
+
+    def next_node(self) -> None:
+        self._sources = []
+
+    def backward_ended(self) -> None:
+        self._sources, self._recomputed = [], {}

@@ -1,0 +1,140 @@
+"""The part of a loss's graph that is older than a step or a backward, and how it got in."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fusedlab.faults.data import Event
+from fusedlab.faults.record.crossings import Crossings
+from fusedlab.faults.record.journal import Pass
+from fusedlab.faults.record.ledger import Ledger
+from fusedlab.faults.record.nodes import Nodes, Origin
+from fusedlab.observe import graph
+from fusedlab.observe.internals import Node
+from fusedlab.observe.places import Place, SourceLine
+from fusedlab.observe.variables import Variable, variables_holding
+
+Weights = dict[int, Tensor]  # by id
+
+
+class Link(NamedTuple):
+    """An edge from the new part of the graph into the stale one."""
+
+    made: Origin
+    used: Origin | None  # None if the loss itself is old
+    variable: Variable | None
+    is_recurrent: bool  # the line that made it has run again for this loss
+
+
+@dataclass
+class Survey:
+    backward: Pass
+    links: list[Link]  # in the order of their use
+    old_places: list[Place]  # of the whole forward pass behind the links
+    old: Weights  # reached through the links
+    afresh: Weights  # reached by any other way
+    steps: dict[int, Event]  # for each weight that has been written since, the first write
+    earlier_backward: Event | None  # that ran some of the old nodes
+
+    @property
+    def lost(self) -> Weights:
+        """What would get no gradient if the links were cut."""
+        return {key: weight for key, weight in self.old.items() if key not in self.afresh}
+
+
+def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
+    """What was made up to that moment is old. None if the recording has not seen it made."""
+    nodes, backward = crossings.nodes, ledger.passes[0]
+    every = graph.behind(backward.roots)
+    origins = {node: origin for node in every if (origin := nodes.origin_of(node))}
+    is_old = {node for node, origin in origins.items() if origin.clock <= moment}
+    stale = _leading_to([node for node in is_old if _is_spoiled(nodes, node, backward)], is_old)
+    rest = [node for node in graph.behind(backward.roots, stale.__contains__) if node not in stale]
+    edges: list[tuple[Node | None, tuple[Node, int]]] = [(None, (r, 0)) for r in backward.roots]
+    edges += [(node, edge) for node in rest for edge in node.next_functions]
+    edges = [(node, edge) for node, edge in edges if edge[0] in stale]
+    if not edges or backward.event.place is None:
+        return None
+
+    new_places = {origins[node].place for node in rest if node in origins and node not in is_old}
+    links: dict[object, Link] = {}
+    for node, edge in edges:
+        made, used = origins[edge[0]], origins.get(node)
+        names = crossings.names_for(node, edge) if node else []
+        if (key := (made.place, used and used.place, *(v.name for v in names))) not in links:
+            variable = _best_name(names, edge[0], made, backward)
+            links[key] = Link(made, used, variable, made.place in new_places)
+    behind = graph.behind(edge[0] for _, edge in edges)
+    old, afresh = _weights(behind), _weights(rest)
+    since = min(origins[node].clock for node in behind if node in origins)
+    passes = (record.ran_in for node in behind if (record := nodes.record_of(node)))
+    return Survey(
+        backward,
+        sorted(links.values(), key=lambda link: link.used.clock if link.used else ledger.clock),
+        list({each.place: None for node in behind if (each := origins.get(node)) and each.place}),
+        old,
+        afresh,
+        _steps(ledger, old | afresh, since),
+        next((event for event in passes if event and event is not backward.event), None),
+    )
+
+
+def lines_of(place: Place | None) -> tuple[SourceLine, ...]:
+    """The innermost first."""
+    return (place, *place.callers) if place else ()
+
+
+def line_beside(place: Place | None, other: SourceLine) -> SourceLine | None:
+    """The line on the way to `place` that is in the same function as the other."""
+    function = (other.file, other.function)
+    return next((line for line in lines_of(place) if (line.file, line.function) == function), None)
+
+
+def _is_spoiled(nodes: Nodes, node: Node, backward: Pass) -> bool:
+    record = nodes.record_of(node)
+    if record and record.is_freed and record.ran_in is not backward.event:
+        return True
+    saves = (*nodes.saves_of(node), *(record.used if record else ()))
+    return any(save.bumped_by or save.changed_by for save in saves)
+
+
+def _leading_to(targets: list[Node], among: set[Node]) -> set[Node]:
+    users: dict[Node, list[Node]] = {}
+    for node in among:
+        for earlier, _ in node.next_functions:
+            users.setdefault(earlier, []).append(node)
+    found = set(targets)
+    while targets:
+        fresh = set(users.get(targets.pop(), ())) - found
+        found |= fresh
+        targets += fresh
+    return found
+
+
+def _best_name(names: list[Variable], node: Node, made: Origin, backward: Pass) -> Variable | None:
+    """One in a function that leads to the backward and to the old forward: the training loop."""
+    place = backward.event.place
+    if place and not names:
+        names = variables_holding(lambda t: node in graph.nodes_of([t]), place, backward.frame)
+    return min(
+        names,
+        key=lambda each: (
+            not line_beside(place, each.line),
+            not line_beside(made.place, each.line),
+        ),
+        default=None,
+    )
+
+
+def _weights(nodes: list[Node]) -> Weights:
+    return {id(leaf): leaf for leaf in map(graph.leaf_of, nodes) if leaf is not None}
+
+
+def _steps(ledger: Ledger, weights: Weights, since: int) -> dict[int, Event]:
+    return {
+        key: write.event
+        for key, weight in weights.items()
+        for write in reversed(ledger.accounts.of(weight).writes)
+        if write.event.number >= since
+    }
