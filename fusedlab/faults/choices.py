@@ -42,8 +42,11 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
         choices.insert(0 if is_likely else 1, words.detach())
     if kind is Kind.FREED and not is_stepped:
         choices.insert(len(choices) if survey.steps else 0, words.retain_graph())
-    elif kind is not Kind.FREED and not words.repeats and (steps := words.movable_steps()):
-        choices.append(words.step_last(steps))
+    elif not words.repeats and (steps := words.movable_steps()):
+        if survey.follows_a_backward and not words.unstepped:
+            choices.append(words.one_backward())
+        elif kind is not Kind.FREED:
+            choices.append(words.step_last(steps))
     return tuple(choices)
 
 
@@ -54,7 +57,7 @@ class _Words:
         assert survey.backward.event.place, "a survey has one"
         self._survey, self._backward = survey, survey.backward.event.place
         self._weights = survey.old | survey.afresh
-        self._unstepped = {key: w for key, w in self._weights.items() if key not in survey.steps}
+        self.unstepped = {key: w for key, w in self._weights.items() if key not in survey.steps}
         self.repeats = (survey.backward.repeats_since or 0) >= survey.links[0].made.clock
 
     def detach(self) -> Choice:
@@ -89,35 +92,35 @@ class _Words:
         trains = (
             f"Each loss then gives {self._named(self._survey.old)} a gradient, and they add up."
         )
-        return Choice(Action.RETAIN_GRAPH, _sentence([edit]), trains)
+        if clearing := self._clearing():
+            trains = f"The gradient then reaches {self._named(self._weights)}."
+        return Choice(Action.RETAIN_GRAPH, _sentence([edit, *clearing]), trains)
 
     def one_backward(self) -> Choice:
-        edit = "add up the losses, and run one backward and one step after the loop"
-        trains = "The gradient then goes through all iterations, whose graphs all stay in memory."
+        edit = "add up the losses, and run one backward and one step after the last of them"
+        trains = "That step then has each loss's whole gradient, and all graphs stay until then."
         return Choice(Action.ONE_BACKWARD, _sentence([edit]), trains)
 
     def movable_steps(self) -> list[SourceLine]:
         """None can be moved alone if a helper takes it for the one loss and for the other."""
         places = {event.place for event in self._survey.steps.values()}
         lines = [line_beside(place, self._backward) for place in places]
-        is_beside = all(place and place.callers == self._backward.callers for place in places)
+        is_beside = all(
+            p and p.in_optimizer and p.callers == self._backward.callers for p in places
+        )
         return [line for line in lines if line] if is_beside else []
 
     def step_last(self, steps: list[SourceLine]) -> Choice:
         edits = [f"move {self._lines(steps)} to just after {self._lines([self._backward])}"]
-        owners = owners_of(self._unstepped, self._weights, self._survey.backward.frame)
-        if self._unstepped and self._has_own_gradient():
+        owners = owners_of(self.unstepped, self._weights, self._survey.backward.frame)
+        if self._survey.follows_a_backward:
             inputs = ", ".join(owners.parameters + ["..."] * (not owners.is_complete))
             edits.append(f"pass `inputs=[{inputs}]` to that backward")
-            whom = self._named(self._unstepped)
+            whom = self._named(self.unstepped)
             trains = f"This loss then trains only {whom}, through the weights before the step."
         else:
-            trains = "The step then takes this loss's gradient too, if nothing has zeroed it."
+            trains = "The step then takes this loss's gradient."
         return Choice(Action.STEP_LAST, _sentence(edits + self._clearing()), trains)
-
-    def _has_own_gradient(self) -> bool:
-        """Whether the step had a gradient from another loss, or came too early for this one."""
-        return any(self._weights[key].grad is not None for key in self._survey.steps)
 
     def _detaching(self, link: Link) -> str:
         variable = link.variable
@@ -139,7 +142,7 @@ class _Words:
         survey = self._survey
         if self.repeats or not (survey.steps and survey.earlier_backward):
             return []
-        left = {k: w for k, w in self._unstepped.items() if k in survey.old and w.grad is not None}
+        left = {k: w for k, w in self.unstepped.items() if k in survey.old and w.grad is not None}
         calls = owners_of(left, self._weights, survey.backward.frame).clearing
         earlier = self._lines(lines_of(survey.earlier_backward.place)[:1])
         edit = f"put `{'; '.join(calls)}` just after {earlier}, which leaves its gradient there"

@@ -36,6 +36,7 @@ class Survey:
     afresh: Weights  # reached by any other way
     steps: dict[int, Event]  # for each weight that has been written since, the first write
     earlier_backward: Event | None  # that ran some of the old nodes
+    follows_a_backward: bool  # another has run since the old forward pass, through it or not
 
     @property
     def lost(self) -> Weights:
@@ -77,6 +78,7 @@ def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
         afresh,
         _steps(ledger, old | afresh, since),
         next((event for event in passes if event and event is not backward.event), None),
+        min(link.made.backwards for link in links.values()) < ledger.backwards - len(ledger.passes),
     )
 
 

@@ -161,7 +161,7 @@ EDITS = [
     ("carried state", "forgets everything", "hidden.detach()", "torch.zeros(2, 4)"),
     ("carried state", "weights end up wrong", "optimizer.zero_grad()", "pass"),
     ("carried state", "weights end up wrong", "        optimizer.step()", "    optimizer.step()"),
-    ("carried state", "a second time", "hidden.detach()", "hidden"),
+    ("carried state", "Second backward", "hidden.detach()", "hidden"),
 ]  # fmt: skip
 
 

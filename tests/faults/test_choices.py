@@ -1,0 +1,336 @@
+"""Each choice is followed to the letter, and must then train what its twin does."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import fusedlab
+
+START = """\
+import torch
+from torch import nn
+torch.manual_seed(0)
+def mlp(*sizes):
+    return nn.Sequential(nn.Linear(sizes[0], 6), nn.Tanh(), nn.Linear(6, sizes[1]))
+def sgd(*nets, **options):
+    return torch.optim.SGD([p for net in nets for p in net.parameters()], lr=0.3, **options)
+x, y = torch.randn(5, 3), torch.randn(5, 2)
+"""
+GAN = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(critic, fused=FUSED)
+score = critic(generator(x)).mean()
+score.backward(retain_graph=True)
+opt_d.step()
+(-score).backward()
+opt_g.step()
+"""
+GAN_TWIN = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+old = -critic(generator(x)).mean()
+through_old = torch.autograd.grad(old, [*generator.parameters()])
+critic(generator(x).detach()).mean().backward()
+sgd(critic).step()
+through_new = torch.autograd.grad(-critic(generator(x)).mean(), [*generator.parameters()])
+for weight, gradient in zip(generator.parameters(), THROUGH):
+    weight.grad = gradient
+sgd(generator).step()
+"""
+GAN_TWINS = {
+    "forward again": GAN_TWIN.replace("THROUGH", "through_new"),
+    "step last": GAN_TWIN.replace("THROUGH", "through_old"),
+}
+UNDETACHED_FAKE = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(critic)
+fake = generator(x)
+critic(fake).mean().backward()
+opt_d.step()
+loss = -critic(fake).mean()
+loss.backward()
+opt_g.step()
+"""
+SAM = """\
+net = mlp(3, 2)
+opt = sgd(net)
+loss = (net(x) - y).square().mean()
+loss.backward(retain_graph=True)
+with torch.no_grad():
+    for weight in net.parameters():
+        weight += 0.05 * weight.grad
+opt.zero_grad()
+loss.backward()
+opt.step()
+"""
+RNN = """\
+cell = nn.LSTMCell(3, 2)
+opt, memory = sgd(cell), None
+for window in torch.randn(3, 4, 5, 3):
+    for frame in window:
+        memory = cell(frame, memory)
+    opt.zero_grad()
+    memory[0].sum().backward(RETAIN)
+    opt.step()
+"""
+RNN_TWINS = {
+    "detach": RNN.replace("RETAIN", "") + "    memory = memory[0].detach(), memory[1].detach()\n"
+}
+IN_A_MODULE = """\
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.head = nn.GRU(3, 4), nn.Linear(4, 2)
+    def forward(self, x, h):
+        out, h = self.gru(x, h)
+        return self.head(out), h
+model = Model()
+def train(carry):
+    opt = sgd(model)
+    for chunk in torch.randn(3, 5, 3):
+        prediction, carry = model(chunk, carry)
+        opt.zero_grad()
+        (prediction - y).square().mean().backward()
+        opt.step()
+train(torch.zeros(1, 4))
+"""
+RUNNING_TOTAL = """\
+net = mlp(3, 2)
+opt, total = sgd(net), 0
+for batch in torch.randn(3, 5, 3):
+    total += net(batch).square().mean()
+    opt.zero_grad()
+    total.backward()
+    opt.step()
+"""
+ROLLOUT = """\
+actor = mlp(3, 2)
+opt = sgd(actor)
+taken = [actor(row).log_softmax(0)[0] for row in x]
+for epoch in range(3):
+    ratio = (actor(x).log_softmax(1)[:, 0] - torch.stack(taken)).exp()
+    opt.zero_grad()
+    (ratio * y[:, 0]).mean().backward()
+    opt.step()
+"""
+TEACHER = """\
+student, teacher = mlp(3, 2), mlp(3, 2)
+opt = sgd(student)
+batch = {"target": teacher(x)}
+for epoch in range(3):
+    opt.zero_grad()
+    (student(x) - batch["target"]).square().mean().backward()
+    opt.step()
+"""
+TWO_HEADS = """\
+trunk, left, right = mlp(3, 3), mlp(3, 1), mlp(3, 1)
+features = trunk(x)
+left(features).mean().backward()
+right(features).mean().backward()
+sgd(trunk, left, right).step()
+"""
+SUMMED = TWO_HEADS.replace(
+    "left(features).mean().backward()\nright(features)", "(left(features) + right(features))"
+)
+TWO_STEPS = """\
+net = mlp(3, 2)
+opt = sgd(net)
+first = net(x).mean()
+second = net(x).square().mean()
+first.backward()
+opt.step()
+opt.zero_grad()
+second.backward()
+opt.step()
+"""
+EARLY_STEP = """\
+net = mlp(3, 2)
+opt = torch.optim.SGD(net.parameters(), lr=0.3, weight_decay=0.1)
+opt.zero_grad(set_to_none=False)
+for batch in torch.randn(3, 5, 3):
+    loss = net(batch).square().mean()
+    opt.step()
+    opt.zero_grad()
+    loss.backward()
+"""
+
+
+def case(name, *actions):
+    source, twin = (
+        (Path(__file__).parent / "fix_cases" / f"{name}{end}.py").read_text()
+        for end in ("", ".fixed")
+    )
+    return source, dict.fromkeys(actions, twin)
+
+
+# Each has the carriers, the choices in their order, the script, and the twins of some choices.
+STORIES = {
+    "GAN": (["score"], "forward again, step last", GAN.replace("FUSED", "False"), GAN_TWINS),
+    "fused GAN": (["score"], "forward again, step last", GAN.replace("FUSED", "True"), GAN_TWINS),
+    "undetached fake": (
+        ["fake"],
+        "forward again, detach, retain graph",
+        UNDETACHED_FAKE,
+        dict.fromkeys(["forward again", "retain graph"], GAN_TWINS["forward again"]),
+    ),
+    "SAM": (
+        ["loss"],
+        "forward again",
+        SAM,
+        {
+            "forward again": SAM.replace(
+                "loss.backward()", "(net(x) - y).square().mean().backward()"
+            )
+        },
+    ),
+    "LSTM": (["memory"], "detach, one backward", RNN.replace("RETAIN", ""), RNN_TWINS),
+    "retained LSTM": (
+        ["memory"],
+        "detach, one backward",
+        RNN.replace("RETAIN", "retain_graph=True"),
+        RNN_TWINS,
+    ),
+    "state through a module": (
+        ["carry"],
+        "detach, one backward",
+        IN_A_MODULE,
+        {"detach": IN_A_MODULE.replace("gru(x, h)", "gru(x, h.detach())")},
+    ),
+    "running total": (
+        ["total"],
+        "detach, one backward",
+        RUNNING_TOTAL,
+        {"detach": RUNNING_TOTAL.replace("+=", "=")},
+    ),
+    "rollout in a list": (
+        ["taken"],
+        "detach, forward again",
+        ROLLOUT,
+        {"detach": ROLLOUT.replace("(0)[0]", "(0)[0].detach()")},
+    ),
+    "teacher": (
+        ["batch['target']"],
+        "detach, forward again, retain graph",
+        TEACHER,
+        dict.fromkeys(
+            ["detach", "forward again", "retain graph"],
+            TEACHER.replace("teacher(x)", "teacher(x).detach()"),
+        ),
+    ),
+    "two heads": (
+        ["features"],
+        "retain graph, forward again, detach",
+        TWO_HEADS,
+        {
+            "retain graph": SUMMED,
+            "forward again": SUMMED,
+            "detach": SUMMED.replace("right(features)", "right(features.detach())"),
+        },
+    ),
+    "two losses, two steps": (
+        ["second"],
+        "forward again, one backward",
+        TWO_STEPS,
+        {"forward again": TWO_STEPS.replace("second.backward", "net(x).square().mean().backward")},
+    ),
+    "step before backward": (
+        ["loss"],
+        "forward again, step last",
+        EARLY_STEP,
+        {"step last": EARLY_STEP.replace("    opt.step()\n", "") + "    opt.step()\n"},
+    ),
+    "PPO": (["old_logp"], "detach, forward again", *case("ppo_old_log_probs", "detach")),
+    "freed PPO": (["old_logp"], "detach, forward again", *case("ppo_second_backward", "detach")),
+    "SAC": (
+        ["policy_loss"],
+        "forward again, step last",
+        *case("sac_twin_critics", "forward again"),
+    ),
+    "KV cache": (
+        ["self.keys", "self.values"],
+        "detach, one backward",
+        *case("kv_cache_finetune", "detach"),
+    ),
+}
+
+
+def follow(advice, source):
+    """A reader who does what the words say, and has no idea of their own."""
+    lines = dict(enumerate(source.splitlines(), 1))
+    added = {(side, number): [] for number in lines for side in ("before", "after")}
+    at = None
+    for edit in re.split(r"; (?=[a-z]+ [`l])", advice[0].lower() + advice[1:-1]):
+        code = re.findall("`(.*?)`", edit)
+        numbers = [int(each) for each in re.findall(r"\d+", re.sub("`.*?`", "", edit))]
+        verb, at = edit.split()[0], numbers[-1] if numbers else at  # "that backward"
+        beside = added["after" if "just after" in edit else "before", at]
+        if verb == "write":
+            lines[at] = lines[at].replace('"', "'").replace(code[1], code[0])
+        elif verb == "drop":
+            lines[at] = lines[at].replace(code[0], "")
+        elif verb == "pass":
+            lines[at] = lines[at].replace("backward(", f"backward({code[0]}, ")
+        elif verb == "put":
+            beside.append(code[0])
+        else:
+            assert verb in ("run", "move")
+            beside += [lines[number].strip() for number in numbers[:-1]]
+            lines |= {number: "" for number in numbers[:-1] if verb == "move"}
+    result = []
+    for number, line in lines.items():
+        indent = line[: len(line) - len(line.lstrip())]
+        before, after = (
+            [indent + each for each in added[side, number]] for side in ("before", "after")
+        )
+        result += [*before, line, *after]
+    return "\n".join(result)
+
+
+def run(source, path):
+    path.write_text(source)
+    weights = []
+
+    def program():
+        nets = [
+            each
+            for each in runpy.run_path(str(path)).items()
+            if isinstance(each[1], torch.nn.Module)
+        ]
+        weights.extend(weight for _, net in sorted(nets) for weight in net.parameters())
+
+    return fusedlab.explain(program), weights
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_each_choice_trains_what_it_says(name, tmp_path):
+    carriers, order, source, twins = STORIES[name]
+    finding = run(START + source, tmp_path / "script.py")[0].findings[0]
+    assert [carrier.name for carrier in finding.carriers] == carriers
+    assert ", ".join(choice.action for choice in finding.choices) == order
+    for carrier in finding.carriers:
+        assert carrier.name.partition("[")[0] in carrier.made_at.source
+    for at, choice in enumerate(finding.choices):
+        assert choice.do in finding.fix
+        if choice.action == "one backward":
+            continue  # it rebuilds the loop
+        report, weights = run(follow(choice.do, START + source), tmp_path / f"mended_{at}.py")
+        assert (report.error, report.findings, report.blind_spots) == (None, [], []), choice
+        if choice.action in twins:
+            twin = run(START + twins[choice.action], tmp_path / f"twin_{at}.py")[1]
+            assert twin
+            torch.testing.assert_close(weights, twin, msg=choice.do)
+
+
+def test_a_choice_says_who_gets_no_gradient(tmp_path):
+    report, _ = run(START + TEACHER, tmp_path / "script.py")
+    trains = "This loss then trains `student`, and gives `teacher` no gradient."
+    assert report.findings[0].choices[0].trains == trains
+    assert "choice 3" in str(report)
+
+
+def test_a_second_backward_names_the_old_forward_and_the_backward_that_freed_it(tmp_path):
+    finding = run(START + TWO_HEADS, tmp_path / "script.py")[0].findings[0]
+    lines = [place.source for place in (finding.saved_at, finding.written_at, finding.noticed_at)]
+    assert (finding.kind, lines) == ("freed", TWO_HEADS.splitlines()[1:4])
