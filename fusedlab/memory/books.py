@@ -62,6 +62,12 @@ class Hold:
     save: Save
     start: int
     released: float = math.inf
+    is_packed: bool = False  # it is a hook's, which may let go of the storage early
+
+    @property
+    def counts(self) -> bool:
+        """What `lean` frees as soon as the program is done with it was only a temporary."""
+        return not (self.is_packed and self.block.freed < self.released)
 
     @property
     def end(self) -> float:
@@ -82,6 +88,7 @@ class Books:
     ) -> None:
         self.blocks: list[Block] = []
         self.holds: list[Hold] = []
+        self.unseen: list[str] = []
         self.is_open = True
         self._mark, self._address = mark, address
         self._clock = count()
@@ -111,12 +118,15 @@ class Books:
             self._living[key := internals.identity(storage)] = block
             self._when_gone(storage, lambda: self._living.pop(key, None))
 
-    def hold(self, block: Block, save: Save, holder: object, since: int | None = None) -> None:
+    def hold(self, hold: Hold, holder: object) -> None:
         """Until the holder or the storage is gone."""
-        if block.bytes and not block.is_parameter:
-            hold = Hold(block, save, self.tick() if since is None else since)
+        if hold.block.bytes and not hold.block.is_parameter:
             self.holds.append(hold)
             self._when_gone(holder, lambda: setattr(hold, "released", self.tick()))
+
+    def cannot_count(self, what: str) -> None:
+        if what not in self.unseen:
+            self.unseen.append(what)
 
     def close(self) -> None:
         """A graph may outlive the run, and must not tick into a later one."""

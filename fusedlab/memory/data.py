@@ -55,6 +55,7 @@ class Usage:
     stacks: tuple[tuple[int, ...], ...]  # for each sample, the bytes of each Part
     layers: tuple[tuple[int, str], ...]  # the sample at which each module, or "", begins to save
     unseen: tuple[str, ...]
+    lean_would_free: int
 
     @property
     def peak_bytes(self) -> int:

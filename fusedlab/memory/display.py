@@ -21,7 +21,7 @@ def summary(usage: Usage) -> str:
 def tables(usage: Usage) -> list[Rows]:
     unit, scale = unit_for(usage.total_bytes)
     budget = {**usage.budget, "in all, with what was there before": usage.total_bytes}
-    found: list[Rows] = [(("at the peak", unit), [(k, n / scale) for k, n in budget.items() if n])]
+    found: list[Rows] = [(("at the peak", unit), [(k, n / scale) for k, n in budget.items()])]
     unit, scale = unit_for(usage.saved_bytes)
     groups: dict[str, dict[str, int]] = {
         "held by node": usage.by_node,
@@ -53,6 +53,13 @@ def outlook(usage: Usage) -> list[str]:
         sentences.append(
             f"No optimizer state was seen. Adam's would add {size(2 * most[Part.GRADIENTS])}."
         )
+    if freed := usage.lean_would_free:
+        sentences.append(
+            f"`with fusedlab.lean():` would free an estimated {size(freed)} "
+            f"({freed / usage.saved_bytes:.0%}) of what is held."
+        )
+    elif usage.saved_bytes:
+        sentences.append("`with fusedlab.lean():` would free nothing more, by our estimate.")
     return sentences
 
 

@@ -15,7 +15,7 @@ from fusedlab.memory.books import Books, Change, Stream
 from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
 from fusedlab.memory.lstm import workspace_bytes
-from fusedlab.memory.run import keeping_books, sum_up
+from fusedlab.memory.run import keep_books, sum_up
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
@@ -30,7 +30,7 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     stream: Stream = []
     holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
     with _faking(holdings, stream):
-        run()
+        keep_books(holdings, run)
     return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
 
 
@@ -44,7 +44,7 @@ def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
         return twin
 
     holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
-    with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
+    with sandbox(twins), mode, _StorageCounter(holdings, stream):
         yield
 
 
@@ -54,7 +54,7 @@ def _is_real(tensor: Tensor) -> bool:
 
 def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
     convert = partial(mode.fake_tensor_converter.from_real_tensor, mode)
-    with _disable_current_modes(), torch.enable_grad():
+    with _disable_current_modes():
         if not tensor.is_leaf:  # its history is real, so backward has to end here
             return convert(tensor.detach()).requires_grad_().clone()
         if tensor.dim() == 0 and not tensor.requires_grad and not tensor.is_meta:
@@ -70,9 +70,11 @@ class _FakeHoldings(Holdings):
     def before(self, call: Call) -> None:
         super().before(call)
         if call.name in _RECURRENT and (self._like_cuda or call.tensors[0].is_cuda):
-            self.cannot_count("what cuDNN keeps for a recurrent layer, which only a GPU can tell")
+            self.books.cannot_count(
+                "what cuDNN keeps for a recurrent layer, which only a GPU can tell"
+            )
         elif call.name.startswith("conv"):
-            self.cannot_count("the scratch memory of convolutions")
+            self.books.cannot_count("the scratch memory of convolutions")
         if _moves_to_missing_cuda(call):
             call.func = _refuse_cuda
         elif call.name in _READ_VALUES:

@@ -15,13 +15,13 @@ from fusedlab.observe.places import running_modules
 
 class Owners:
     def __init__(self, books: Books) -> None:
-        self._books = books
+        self.books = books
         self._trained = weakref.WeakValueDictionary[int, Tensor]()
         self._modules = weakref.WeakValueDictionary[int, nn.Module]()
 
     def see(self, tensor: Tensor) -> None:
         """A call is about to use the tensor."""
-        block = self._books.block(tensor)
+        block = self.books.block(tensor)
         if block and isinstance(internals.base_of(tensor), nn.Parameter):
             block.part, block.is_parameter = Part.WEIGHTS, True
             self._see_model()
@@ -37,7 +37,7 @@ class Owners:
         self.assign(tensors_in(list(optimizer.state.values())), Part.OPTIMIZER)
 
     def assign(self, tensors: Iterable[Tensor], part: Part) -> None:
-        for block in filter(None, map(self._books.block, tensors)):
+        for block in filter(None, map(self.books.block, tensors)):
             block.part = block.part or part
 
     def _see_model(self) -> None:

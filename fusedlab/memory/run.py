@@ -1,8 +1,9 @@
 """What `measure` and `estimate` share: watch a run, and then sum up its books."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
+from fusedlab.draw.tables import size
 from fusedlab.memory.books import Stream
 from fusedlab.memory.data import Held, Usage
 from fusedlab.memory.holdings import Holdings
@@ -11,22 +12,31 @@ from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.steps import after_each_step
 
 
-@interrupt_safe
-def keeping_books(holdings: Holdings) -> Iterator[None]:
+def keep_books(holdings: Holdings, run: Callable[[], object]) -> None:
     """For use while the holdings' interceptor observes."""
-    tell = holdings.interceptor.tell
+    with _open_books(holdings):
+        result = run()  # it may be all that keeps the graph alive
+        holdings.interceptor.tell(holdings.hooks.look_again)
+        del result
+
+
+@interrupt_safe
+def _open_books(holdings: Holdings) -> Iterator[None]:
     try:
-        with after_each_step(partial(tell, holdings.owners.after_step)):
+        with after_each_step(partial(holdings.interceptor.tell, holdings.owners.after_step)):
             yield
-        tell(holdings.look_again)
     finally:
         holdings.books.close()
 
 
 def sum_up(holdings: Holdings, stream: Stream, device: str, estimated: bool) -> Usage:
+    if blind_spots := holdings.interceptor.blind_spots:
+        raise RuntimeError(f"the saved bytes would be too low: could not see {blind_spots[0]}")
     books = holdings.books
+    if lost := holdings.hooks.lost_bytes:
+        books.cannot_count(f"whatever saved-tensor hooks keep in place of {size(lost)}")
     blocks = [block for block in books.blocks if estimated or block.device == device]
-    holds = [hold for hold in books.holds if estimated or hold.block.device == device]
+    holds = [h for h in books.holds if h.counts and (estimated or h.block.device == device)]
     history, most = replay(stream, blocks, holds), at_the_most(holds)
     held = tuple(
         Held(block.bytes, save.node or "unknown", save.place, save.slot, save.shape, save.dtype)
@@ -36,6 +46,7 @@ def sum_up(holdings: Holdings, stream: Stream, device: str, estimated: bool) -> 
         device,
         estimated,
         held=held,
-        unseen=holdings.unseen(),
+        unseen=tuple(books.unseen),
+        lean_would_free=holdings.forecast.freed_bytes(most),
         **history._asdict(),
     )

@@ -110,7 +110,7 @@ def is_guarded_view(tensor: Tensor) -> bool:
 def layers_of(tensor: Tensor) -> list[Tensor]:
     """The tensor, and what it wraps under each transform of `torch.func`."""
     layers = [tensor]
-    while _C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+    while is_wrapped(layers[-1]):
         layers.append(_C._functorch.get_unwrapped(layers[-1]))
     return layers
 
@@ -123,6 +123,15 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
         return None
 
 
+def is_wrapped(tensor: Tensor) -> bool:
+    """By torch.func, which alone can use such a tensor."""
+    return _C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def no_transforms() -> AbstractContextManager[None]:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
 def identity(held: UntypedStorage | Tensor) -> int:
     return held._cdata
 
@@ -133,7 +142,7 @@ def has_values(tensor: Tensor) -> bool:
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not is_wrapped(tensor)
         and _C._has_storage(tensor)
         and not tensor._is_zerotensor()
     )

@@ -48,7 +48,7 @@ _FAST_PATHS: list[Row] = [
 ]
 
 
-class _Patches:
+class Patches:
     """In place from the first user's entry to the last one's exit, on whichever threads."""
 
     def __init__(self, rows: list[Row]) -> None:
@@ -85,7 +85,7 @@ class _Patches:
             setattr(owner, name, _stand_in(original, wrapper, is_classmethod=name == "apply"))
 
 
-_for_observers, fast_paths_kept = _Patches(PATCHES), _Patches(_FAST_PATHS)
+_for_observers, fast_paths_kept = Patches(PATCHES), Patches(_FAST_PATHS)
 
 
 @interrupt_safe

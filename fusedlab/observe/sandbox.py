@@ -20,7 +20,7 @@ from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, Observer, tensors_in
 from fusedlab.observe.interceptor import Interceptor
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
-from fusedlab.observe.patches import observing
+from fusedlab.observe.patches import Patches, observing
 from fusedlab.observe.snapshot import STATEFUL, Snapshot
 
 
@@ -35,6 +35,8 @@ class Twins(Interceptor):
     ) -> None:
         super().__init__(observer)
         self.snapshot = Snapshot()
+        self._thread = threading.current_thread()
+        self._looked_at = weakref.WeakValueDictionary[int, Any]()
         self._is_old, self._make_twin = is_old, make_twin
         self._twins: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
@@ -51,6 +53,13 @@ class Twins(Interceptor):
             call.tensors = tensors_in((*call.args, *call.kwargs.values()))
         return super().run(call)
 
+    @holds_interrupts
+    def look_at(self, thing: object) -> None:
+        thread = threading.current_thread()
+        if id(thing) not in self._looked_at and (thread is self._thread or thread in self.threads):
+            self._looked_at[id(thing)] = thing
+            self.snapshot.take(thing)
+
     def take_back(self) -> None:
         self.snapshot.restore()
         self._twins.clear()
@@ -64,41 +73,44 @@ class Twins(Interceptor):
         return args, kwargs
 
     def _twin(self, tensor: Tensor) -> Tensor:
-        if id(tensor) in self._originals or not self._is_old(tensor):
+        if (
+            id(tensor) in self._originals
+            or internals.is_wrapped(tensor)
+            or not self._is_old(tensor)
+        ):
             return tensor
         if id(tensor) not in self._twins:
             self.snapshot.keep_gradient(tensor)  # a Function that ran unseen may link to it
-            twin = self._twins[id(tensor)] = self._make_twin(tensor)
+            with internals.no_transforms(), torch.inference_mode(False), torch.enable_grad():
+                twin = self._twins[id(tensor)] = self._make_twin(tensor)
             self._originals[id(twin)] = tensor
         return self._twins[id(tensor)]
+
+
+def _get_attribute(original: Callable[..., Any], thing: object, name: str) -> Any:
+    for twins in _open:
+        twins.look_at(thing)
+    return original(thing, name)
+
+
+_open: list[Twins] = []
+_first_looks = Patches(
+    [(f"{k.__module__}:{k.__name__}", "__getattribute__", _get_attribute, None) for k in STATEFUL]
+)
 
 
 @interrupt_safe
 def sandbox(twins: Twins) -> Iterator[None]:
     """Observe a run on this thread, and then take back what it did."""
-    thread = threading.get_ident()
-    seen = weakref.WeakValueDictionary[int, Any]()
-
-    @holds_interrupts
-    def look(thing: Any, name: str) -> Any:
-        if id(thing) not in seen and twins.active and threading.get_ident() == thread:
-            seen[id(thing)] = thing
-            twins.snapshot.take(thing)
-        return object.__getattribute__(thing, name)
-
     with ExitStack() as stack:
         _keep_random_streams(stack)
         stack.callback(twins.take_back)
         if "torch._dynamo" in sys.modules:  # compiled code would get past the twins
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        for kind in STATEFUL:
-            if outer := vars(kind).get("__getattribute__"):
-                stack.callback(setattr, kind, "__getattribute__", outer)
-            else:
-                stack.callback(delattr, kind, "__getattribute__")
-            kind.__getattribute__ = look  # type: ignore[method-assign]
-        stack.enter_context(observing(twins))
-        yield
+        _open.append(twins)
+        stack.callback(_open.remove, twins)
+        with _first_looks, observing(twins):
+            yield
 
 
 def _keep_random_streams(stack: ExitStack) -> None:

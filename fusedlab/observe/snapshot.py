@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -28,6 +29,11 @@ class Snapshot:
         if not vars(thing):
             return  # it is being built, and belongs to the run
         self._keep(vars(thing), _DEPTH)
+        if isinstance(thing, LazyModuleMixin) and cast(Any, thing).has_uninitialized_params():
+            # Setting one up changes the class of its parameters, for good.
+            raise ValueError(
+                "the model has lazy layers, which this would set up: run it once first"
+            )
         if isinstance(thing, torch.jit.ScriptModule):  # its ops pass no mode, and get no twins
             with internals.no_function_modes(), internals.no_dispatch_modes():
                 for parameter in thing.parameters():

@@ -23,10 +23,6 @@ Example = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def survey_by_running(model: nn.Module, sites: dict[nn.Module, Site], example: Example) -> Survey:
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
-        raise ValueError(
-            "the model has lazy layers, which the example would set up: run it once first"
-        )
     if not model.training:
         with suppress(Exception):  # some models need more arguments in training, such as targets
             return _run(model, sites, example, train=True)
@@ -60,11 +56,10 @@ class _Example:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    with torch.enable_grad():
-        twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(twin, tensor.requires_grad)
-        return twin if tensor.is_leaf else twin.clone()
+    twin = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(twin, tensor.requires_grad)
+    return twin if tensor.is_leaf else twin.clone()
 
 
 @dataclass

@@ -157,6 +157,14 @@ def test_nothing_that_the_function_does_reaches_the_real_thing(run, has_stepped)
     trainer.training_step(x)
 
 
+@pytest.mark.parametrize("tool", [fusedlab.estimate, fusedlab.fuse])
+def test_lazy_layers_are_refused_and_stay_lazy(tool):
+    net, x = nn.Sequential(nn.LazyLinear(3), nn.ReLU(), nn.Dropout()), torch.ones(2, 5)
+    with pytest.raises(ValueError, match="lazy layers"):
+        tool(net, x)
+    assert net(x).shape == (2, 3)
+
+
 def test_backward_stops_at_a_real_history():
     weight = torch.ones(MIB // 4, requires_grad=True)
     hidden = weight * 2

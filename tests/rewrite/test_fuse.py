@@ -396,6 +396,15 @@ def test_the_example_run_leaves_no_trace(fails, training):
     assert (torch.get_rng_state().tolist(), random.getstate()) == streams
 
 
+def test_the_example_run_may_use_torch_func():
+    def wiring(m, x):
+        return plain(m, torch.func.vmap(torch.func.grad(lambda row: m.fc2(row).tanh().sum()))(x))
+
+    net, x = Net(wiring), torch.randn(64, 8)
+    fuse_all(net, x)
+    assert fusedlab.estimate(net, x).saved_bytes == held(net, x)
+
+
 def test_monte_carlo_dropout_and_a_schedule_for_p_still_work():
     net, x = models.mlp(1, 64), torch.randn(64, 64)
     fuse_all(net)
