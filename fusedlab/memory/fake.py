@@ -15,7 +15,7 @@ from fusedlab.memory.books import Books, Change, Stream
 from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
 from fusedlab.memory.lstm import workspace_bytes
-from fusedlab.memory.run import keep_books, sum_up
+from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
@@ -30,7 +30,7 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     stream: Stream = []
     holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
     with _faking(holdings, stream):
-        keep_books(holdings, run)
+        run()
     return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
 
 
@@ -44,7 +44,7 @@ def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
         return twin
 
     holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
-    with sandbox(twins), mode, _StorageCounter(holdings, stream):
+    with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
         yield
 
 

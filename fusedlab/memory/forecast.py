@@ -16,7 +16,8 @@ from fusedlab.recompute.release import MAX_DEPTH, MAX_STEPS, MAX_WORK
 from fusedlab.recompute.rules import CHEAP, Kind
 
 _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
-_NOISE = ("MulBackward0", "other")
+# Where attention saves its dropout's noise, and then the scores that are left.
+_NOISE, _DROPPED = ("MulBackward0", "other"), ("BmmBackward0", "self")
 
 
 @dataclass(slots=True, eq=False)
@@ -61,9 +62,9 @@ class Forecast:
             block = self._books.block(result)
             if block and (block not in arguments or (is_written and block is arguments[0])):
                 made = self._begin(block, _sources(call, before, result))
-        for previous, hold in zip([None, *holds], holds, strict=False):
+        for at, hold in enumerate(holds):
             if hold.block not in self._now and hold.block not in arguments:
-                self._begin(hold.block, self._inner_sources(call, before, hold, previous, made))
+                self._begin(hold.block, self._inner_sources(call, before, holds[: at + 1], made))
             if value := self._now.get(hold.block):
                 self._saved[hold.save] = value
 
@@ -86,14 +87,15 @@ class Forecast:
         return value
 
     def _inner_sources(
-        self, call: Call, before: Before, hold: Hold, previous: Hold | None, made: _Value | None
+        self, call: Call, before: Before, holds: list[Hold], made: _Value | None
     ) -> list[_Value] | None:
-        """For what a call saved that is neither an argument nor its result."""
+        """For the last of these holds, which is on neither an argument nor the result."""
+        hold = holds[-1]
         if before.kind is Kind.DROPOUT:
             return []  # a seed will do
-        if call.name in _ATTENTION:  # its dropout's noise, and then the dropped scores
-            saves = [each.save for each in (hold, previous) if each]
-            return [] if any((s.node, s.slot) == _NOISE for s in saves) else None
+        if call.name in _ATTENTION:
+            slots = [(each.save.node, each.save.slot) for each in holds]
+            return [] if _NOISE in slots and slots[-1] in (_NOISE, _DROPPED) else None
         if before.kind and made:
             return made.sources if hold.block.bytes * SMALL > made.bytes else None
         count = torch.Size(hold.save.shape).numel()  # autocast and matmul save copies of arguments

@@ -15,6 +15,7 @@ from fusedlab.memory.books import Block, Hold, Save
 from fusedlab.memory.owners import Owners
 from fusedlab.memory.packed import is_checkpoints, tensors_inside
 from fusedlab.observe import internals
+from fusedlab.observe.interrupts import holds_interrupts
 from fusedlab.observe.places import Locator
 
 
@@ -27,11 +28,24 @@ class Saved:
     save: Save | None = None
 
 
+@dataclass(slots=True, eq=False)
+class _Theirs(Saved):
+    """Its content may change, so it has to be looked at once more before it goes."""
+
+    last_look: Callable[[Saved], object] | None = None
+
+    @internals.never_compiled(nor_callees=True)
+    @holds_interrupts
+    def __del__(self) -> None:
+        if self.last_look:
+            self.last_look(self)
+
+
 class Hooks:
     def __init__(self, owners: Owners, locator: Locator, tell: Callable[..., Any]) -> None:
         self.saves: list[Save] = []
         self._books, self._owners, self._locator, self._tell = owners.books, owners, locator, tell
-        self._packed = weakref.WeakSet[Saved]()  # by the program's hooks
+        self._packed = weakref.WeakSet[_Theirs]()  # by the program's hooks
         self._handed_over: dict[Block, int] = {}  # to such a hook, and when
         self._lost: dict[Save, Block] = {}  # taken by a hook that shows nothing for it
 
@@ -60,7 +74,8 @@ class Hooks:
     def look_again(self) -> None:
         """A hook may have swapped what it keeps since, as `lean` does."""
         for saved in list(self._packed):
-            self._hold_content(saved)
+            saved.last_look = None
+            self._hold_content(saved, self._books.tick())
 
     @internals.never_compiled(nor_callees=True)
     def _pack(self, tensor: Tensor) -> Saved:
@@ -73,7 +88,7 @@ class Hooks:
     @internals.never_compiled(nor_callees=True)
     def _pack_theirs(self, their_pack: Callable[[Tensor], Any], tensor: Tensor) -> Saved:
         save = self._tell(self._hand_over, tensor)  # first: a checkpoint's hook stops by raising
-        saved = Saved(their_pack(tensor), save=save)
+        saved = _Theirs(their_pack(tensor), save=save)
         self._tell(self._take_back, tensor, saved)
         return saved
 
@@ -89,17 +104,20 @@ class Hooks:
         self.saves.append(save := Save(shape, tensor.dtype, self._locator.here(), node))
         return save
 
-    def _hold(self, tensor: Tensor, save: Save, holder: object, is_packed: bool = False) -> None:
+    def _hold(
+        self, tensor: Tensor, save: Save, holder: object, packed_at: int | None = None
+    ) -> None:
         if block := self._books.block(tensor):
-            self._books.hold(Hold(block, save, self._books.tick(), is_packed=is_packed), holder)
+            start = self._books.tick() if packed_at is None else packed_at
+            self._books.hold(Hold(block, save, start, is_packed=packed_at is not None), holder)
         else:
             self._books.cannot_count("sparse tensors that are held for backward")
 
-    def _hold_content(self, saved: Saved) -> bool:
+    def _hold_content(self, saved: Saved, since: int) -> bool:
         assert saved.save
         tensors = tensors_inside(saved.content)
         for tensor in tensors:
-            self._hold(tensor, saved.save, saved, is_packed=True)
+            self._hold(tensor, saved.save, saved, since)
         return bool(tensors)
 
     def _hand_over(self, tensor: Tensor) -> Save:
@@ -107,9 +125,10 @@ class Hooks:
             self._handed_over[block] = self._books.tick()
         return self._new_save(tensor)
 
-    def _take_back(self, tensor: Tensor, saved: Saved) -> None:
-        if self._hold_content(saved):
+    def _take_back(self, tensor: Tensor, saved: _Theirs) -> None:
+        if self._hold_content(saved, now := self._books.tick()):
             self._packed.add(saved)
+            saved.last_look = partial(self._tell, partial(self._hold_content, since=now))
         elif saved.save and not is_checkpoints(saved.content):
             block = self._books.block(tensor)
             if block and not block.is_parameter:

@@ -17,7 +17,7 @@ from fusedlab.memory.books import Books, real_address
 from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
 from fusedlab.memory.picture import draw_memory
-from fusedlab.memory.run import keep_books, sum_up
+from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe.patches import observing
 
 if TYPE_CHECKING:
@@ -73,8 +73,8 @@ def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryRe
     """Run `fn(*args, **kwargs)` once, and report the memory that it allocates and holds."""
     run = _bound(fn, args, kwargs)
     holdings = Holdings(sys._getframe(), Books(profiler.mark, real_address))
-    with profiler.profiling() as events, observing(holdings.interceptor):
-        keep_books(holdings, run)
+    with profiler.profiling() as events, observing(holdings.interceptor), keeping_books(holdings):
+        run()
     device, stream = profiler.read(events)
     return MemoryReport(**vars(sum_up(holdings, stream, device, estimated=False)))
 

@@ -1,6 +1,6 @@
 """What `measure` and `estimate` share: watch a run, and then sum up its books."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from fusedlab.draw.tables import size
@@ -12,19 +12,14 @@ from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.steps import after_each_step
 
 
-def keep_books(holdings: Holdings, run: Callable[[], object]) -> None:
-    """For use while the holdings' interceptor observes."""
-    with _open_books(holdings):
-        result = run()  # it may be all that keeps the graph alive
-        holdings.interceptor.tell(holdings.hooks.look_again)
-        del result
-
-
 @interrupt_safe
-def _open_books(holdings: Holdings) -> Iterator[None]:
+def keeping_books(holdings: Holdings) -> Iterator[None]:
+    """For use while the holdings' interceptor observes."""
+    tell = holdings.interceptor.tell
     try:
-        with after_each_step(partial(holdings.interceptor.tell, holdings.owners.after_step)):
+        with after_each_step(partial(tell, holdings.owners.after_step)):
             yield
+        tell(holdings.hooks.look_again)
     finally:
         holdings.books.close()
 

@@ -40,7 +40,7 @@ class Dense(nn.Module):
 NETS = {
     "mlp": (lambda: nn.Sequential(*models.mlp(4), nn.Linear(256, 1)), (256, 256)),
     "gated": (lambda: nn.Sequential(nn.Linear(64, 64), Gated(), Gated()), (256, 64)),
-    "transformer": (lambda: models.transformer()[:2], (4, 64, 256)),
+    "transformer": (lambda: models.transformer()[:2], (2, 128, 256)),
     "resnet": (lambda: models.resnet((8, 16), 2), (8, 3, 16, 16)),
     "dense": (Dense, (8, 8, 16, 16)),
     "linear": (lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), (256, 64)),
@@ -49,19 +49,20 @@ NETS = {
 
 @pytest.mark.parametrize("run", [fusedlab.measure, fusedlab.estimate])
 @pytest.mark.parametrize("name", NETS)
-def test_is_within_a_tenth_of_what_is_held(name, run):
+def test_is_within_a_twentieth_of_what_is_held(name, run):
     build, shape = NETS[name]
     net, x, reports = build(), torch.randn(shape), []
 
     def forward(block):
         with block() as report:
             reports.append(report)
-            return net(x).sum()
+            loss = net(x).sum()
+        del loss  # the graph goes before the run ends
 
     stock, lean = run(forward, nullcontext), run(forward, fusedlab.lean)
     assert len(reports) == 2  # the estimate took no run of its own
     assert stock.lean_would_free == pytest.approx(
-        reports[1].freed_bytes, abs=stock.saved_bytes / 10
+        reports[1].freed_bytes, abs=stock.saved_bytes / 20
     )
     assert lean.saved_bytes == pytest.approx(reports[1].held_bytes, rel=0.02)
     assert lean.lean_would_free == 0

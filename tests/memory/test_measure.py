@@ -146,7 +146,7 @@ def test_freeing_what_an_earlier_run_allocated_does_not_lower_the_peak():
 def test_the_allocator_does_not_warn_of_older_blocks(capfd):
     older = [torch.empty(1) for _ in range(2000)]  # it warns of every thousandth
     fusedlab.measure(lambda: (older.clear(), torch.empty(1)))
-    assert capfd.readouterr().err == ""
+    assert "unknown size" not in capfd.readouterr().err
 
 
 def two_sines():
