@@ -128,7 +128,7 @@ def is_wrapped(tensor: Tensor) -> bool:
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def no_transforms() -> AbstractContextManager[None]:
+def no_transforms() -> AbstractContextManager[Any]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
