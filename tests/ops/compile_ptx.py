@@ -10,49 +10,68 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fusedlab.ops.cuda import launch
+from fusedlab.ops.layout import channel_strides, in_order, memory_order
 from fusedlab.ops.recipe import make_recipe
 
-CASES = [
-    ("relu", torch.bfloat16),
-    ("leaky_relu", torch.float16),
-    ("elu", torch.float32),
-    ("gelu", torch.float64),
+TYPES = [
+    ("relu", torch.bfloat16, 90),
+    ("leaky_relu", torch.float16, 75),
+    ("elu", torch.float32, 80),
+    ("gelu", torch.float64, 90),
 ]
+LAYOUTS = {  # how the input is cut from a contiguous tensor, and whether dropout is channelwise
+    "contiguous": (lambda x: x, False),
+    "channelwise": (lambda x: x, True),
+    "channelwise 7x7": (lambda x: x[..., :7, :7].clone(), True),
+    "channelwise, channels last": (lambda x: x.contiguous(memory_format=torch.channels_last), True),
+    "some channels": (lambda x: x[:, 8:24], False),
+    "every other column": (lambda x: x[..., ::2], False),
+    "some columns": (lambda x: x[..., 1:], False),
+    "a crop": (lambda x: x[..., 1:-1, 1:-1], False),
+}
 
 
-class Compiler:
-    """Stands in for a kernel, and compiles it for the arguments that it is launched with."""
+def compile_for(capability, kernel, arguments, options):
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialisation, parsed = bind(*arguments, **options)
+    _, *source = kernel._pack_args(backend, options, bound, specialisation, parsed)
+    binary = triton.compile(ASTSource(kernel, *source), target=target, options=options)
+    machine_code = re.findall(r"^\S*\t(?!NOP)(.*);$", binary.asm["sass"], re.MULTILINE)
+    return {
+        "instructions": len(machine_code),
+        "accesses": sorted(set(re.findall(r"(?:ld|st)\.global\S*", binary.asm["ptx"]))),
+        "divides": bool(re.search(r"\b(div|rem)\.[su]", binary.asm["ptx"])),
+        "fuses": binary.metadata.enable_fp_fusion,
+    }
 
-    def __init__(self, kernel):
-        self.kernel = kernel
 
-    def __getitem__(self, grid):
-        return self.compile
+def compiled_step(capability, name, dtype, cut, channelwise):
+    """Compile in place of launching: forward in place, and backward from a gradient like x."""
+    found = {}
 
-    def compile(self, *arguments, **options):
-        kernel, self.accesses = self.kernel, {}
-        for capability in (80, 90):
-            target = GPUTarget("cuda", capability, 32)
-            backend = make_backend(target)
-            bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-            bound, specialisation, parsed = bind(*arguments, **options)
-            _, *source = kernel._pack_args(backend, options, bound, specialisation, parsed)
-            binary = triton.compile(ASTSource(kernel, *source), target=target, options=options)
-            assert binary.asm["cubin"]
-            found = re.findall(r"(?:ld|st)\.global\S*", binary.asm["ptx"])
-            self.accesses[f"sm_{capability}"] = sorted(set(found))
+    def stand_in(kernel, *arguments, grid, warmup, **options):
+        found[kernel.__name__] = compile_for(capability, kernel, arguments, options)
+
+    triton.JITFunction.run = stand_in
+    x = cut(torch.empty(4, 32, 16, 16, dtype=dtype))
+    recipe, seed, order = make_recipe(name, 0.1), torch.tensor(1), memory_order(x)
+    channels = channel_strides(x.shape, order) if channelwise else None
+    x = in_order(x, order)
+    bits = torch.empty(x.numel() // 8, dtype=torch.uint8) if recipe.rule.saves == "bit" else None
+    launch.run("forward", x, x, bits, seed, channels, recipe)
+    result, seed = torch.empty(x.shape, dtype=dtype), seed if recipe.rule.redraws else None
+    launch.run("backward", x, result, x if bits is None else bits, seed, channels, recipe)
+    return found
 
 
 if __name__ == "__main__":
-    forward = launch.forward_kernel = Compiler(launch.forward_kernel)
-    backward = launch.backward_kernel = Compiler(launch.backward_kernel)
-    report = {}
-    for name, dtype in CASES:
-        recipe, x, seed = make_recipe(name, 0.1), torch.empty(2**16, dtype=dtype), torch.tensor(1)
-        bits = torch.empty(2**13, dtype=torch.uint8) if recipe.rule.saves == "bit" else None
-        launch.run("forward", x, x, bits, seed, None, recipe)
-        launch.run("backward", x, x, x if bits is None else bits, seed, None, recipe)
-        for direction, compiler in (("forward", forward), ("backward", backward)):
-            for target, accesses in compiler.accesses.items():
-                report[f"{name} {direction} {target}"] = accesses
-    print(json.dumps(report))
+    types = {
+        f"{name} sm_{capability}": compiled_step(capability, name, dtype, *LAYOUTS["contiguous"])
+        for name, dtype, capability in TYPES
+    }
+    layouts = {
+        name: compiled_step(80, "relu", torch.bfloat16, *layout) for name, layout in LAYOUTS.items()
+    }
+    print(json.dumps({"types": types, "layouts": layouts}))

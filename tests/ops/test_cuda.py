@@ -1,3 +1,4 @@
+import itertools
 import json
 import os
 import re
@@ -6,22 +7,83 @@ import sys
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from fusedlab import use_backend
 from fusedlab.functional import act_dropout, relu_dropout
-from tests.ops.oracle import ONE_OF_EACH_KIND, needs_triton
+from fusedlab.ops.cuda.places import place
+from tests.ops.oracle import KERNELS, ONE_OF_EACH_KIND, fused, mask_like, needs_triton, stock
+
+DIRECTIONS = ("forward_kernel", "backward_kernel")
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    command = [sys.executable, "-m", "tests.ops.compile_ptx"]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 @needs_triton
-def test_kernels_compile_to_16_byte_loads_and_stores():
-    command = [sys.executable, "-m", "tests.ops.compile_ptx"]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    report = json.loads(subprocess.check_output(command, env=environment))
-    assert len(report) == 16
-    for kernel, accesses in report.items():
-        for verb in ("ld", "st"):
+def test_kernels_compile_to_16_byte_loads_and_stores(compiled):
+    aligned = ("contiguous", "channelwise", "channelwise, channels last", "some channels")
+    cases = compiled["types"] | {name: compiled["layouts"][name] for name in aligned}
+    for case, kernels in cases.items():
+        for name, verb in itertools.product(DIRECTIONS, ("ld", "st")):
             wide = rf"{verb}\.global.*\.(v4\.b32|v2\.b64)"
-            assert any(re.fullmatch(wide, access) for access in accesses), (kernel, accesses)
+            accesses = kernels[name]["accesses"]
+            assert any(re.fullmatch(wide, access) for access in accesses), (case, name, accesses)
+            assert not kernels[name]["fuses"]
+
+
+@needs_triton
+def test_no_layout_costs_half_as_many_instructions_again(compiled):
+    contiguous = compiled["layouts"]["contiguous"]
+    for case, kernels in compiled["layouts"].items():
+        for name in DIRECTIONS:
+            assert not kernels[name]["divides"], (case, name)
+            limit = 1.5 * contiguous[name]["instructions"]
+            assert 0 < kernels[name]["instructions"] <= limit, (case, name)
+
+
+@pytest.mark.parametrize("bits", [32, 64])
+@given(size=st.integers(2, 2**31 - 1), index=st.integers(0, 2**63 - 1), at_an_end=st.booleans())
+def test_a_place_divides_exactly(bits, size, index, at_an_end):
+    index %= 2 ** (bits - 1)
+    if at_an_end:  # where rounding the multiplier up does most harm
+        index = 2 ** (bits - 1) // size * size - 1
+    _, _, multiplier, shift, _ = place((2, size), (7 * size, 3), bits)
+    assert multiplier < 2**bits
+    assert index * multiplier >> bits + shift == index // size
+
+
+@pytest.mark.parametrize(("backend", "device"), KERNELS[1:])
+@pytest.mark.parametrize("narrow", [True, False], ids=["32 bits", "64 bits"])
+@pytest.mark.parametrize("channelwise", [False, True])
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x[:, 1:4],
+        lambda x: x[..., :8],
+        lambda x: x[:, 1:, 1:-1, 1:-1],
+        lambda x: x[..., ::2],
+    ],
+    ids=["channels", "rows of 8", "crop", "stepped"],
+)
+def test_each_kind_of_place(backend, device, narrow, channelwise, view, monkeypatch):
+    if not narrow:
+        monkeypatch.setattr("fusedlab.ops.cuda.launch.NARROW", 0)
+    leaf = torch.randn(5, 6, 11, 16, device=device, requires_grad=True)
+    grad = view(torch.randn(leaf.shape[::-1], device=device).permute(3, 2, 1, 0))
+    keep = mask_like(view(leaf), 0.4, channelwise=channelwise)
+    want_y, want_grad = stock(view(leaf), torch.tanh, 0.4, keep, grad)
+    for inplace in (False, True):
+        with use_backend(backend):
+            y = fused(view(leaf.clone()), "tanh", 0.4, inplace=inplace, channelwise=channelwise)
+        assert_close(y, want_y.float())
+        assert_close(view(torch.autograd.grad(y, leaf, grad)[0]), want_grad.float())
 
 
 def a_step(leaf, name="relu"):

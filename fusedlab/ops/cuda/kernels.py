@@ -1,21 +1,29 @@
-"""The two Triton kernels. A block is ROWS rows of 8 elements: one Philox counter and one saved byte
+"""The Triton kernels. A block is ROWS rows of 8 elements: one Philox counter and one saved byte
 a row. The activation's formulas arrive as compile-time arguments.
 """
 
 import triton
 import triton.language as tl
 
-from fusedlab.ops.cuda.addressing import draws, read, write
+from fusedlab.ops.cuda.addressing import draws, kept, read, write
+
+
+@triton.jit
+def block(count: tl.tensor, INDEX: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple:
+    """This program's rows and columns, and whether all of its elements exist."""
+    first_row = tl.program_id(0).to(INDEX) * ROWS
+    row = first_row + tl.arange(0, ROWS).to(INDEX)[:, None]
+    return row, tl.arange(0, 8).to(INDEX)[None, :], (first_row + ROWS) * 8 <= count
 
 
 @triton.jit(do_not_specialize=["threshold"])
 def forward_kernel(
     source: tl.tensor,
-    source_runs: tl.tuple,
+    source_place: tl.tuple,
     target: tl.tensor,
-    target_runs: tl.tuple,
+    target_place: tl.tuple,
     bits: tl.tensor,
-    seed: tl.tensor,
+    noise: tl.tensor,
     channels: tl.tuple,
     count: tl.tensor,
     threshold: tl.tensor,
@@ -24,33 +32,37 @@ def forward_kernel(
     b: tl.float64,
     VALUE: tl.constexpr,
     BIT: tl.constexpr,
+    INDEX: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    first_row = tl.program_id(0).to(tl.int64) * ROWS  # 64 bits, for more than 2**31 elements
-    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
-    index, whole = row * 8 + column, (first_row + ROWS) * 8 <= count
-
-    x = read(source, source_runs, index, count, whole)
+    row, column, whole = block(count, INDEX, ROWS)
+    if target is None:  # in place, so the addresses need be worked out only once
+        target, target_place = source, source_place
+    x = read(source, source_place, row, column, count, whole)
+    keep = tl.full((ROWS, 8), True, tl.int1)
+    if noise is not None:
+        keep = kept(noise, channels, threshold, row, column, count)
+    if source_place[0] is None:
+        x = tl.where(keep, x, 0.0)  # moves x to the mask's threads once, and not each result
     a, b = tl.full((), a, x.dtype), tl.full((), b, x.dtype)
     y = VALUE(x, a, b) * tl.full((), scale, x.dtype)
-    keep = tl.full((ROWS, 8), True, tl.int1)
-    if seed is not None:
-        keep = draws(seed, row, column, channels) >= threshold
-    write(target, target_runs, index, count, whole, tl.where(keep, y, 0.0))
+    write(target, target_place, row, column, count, whole, tl.where(keep, y, 0.0))
     if bits is not None:
-        byte = tl.sum(tl.where(BIT(x, a, b) & keep, 1 << column, 0), axis=1, keep_dims=True)
-        tl.store(bits + row, byte.to(tl.uint8), mask=row * 8 < count)
+        flags = tl.where(BIT(x, a, b) & keep, 1 << column.to(tl.int32), 0)
+        tl.store(
+            bits + row, tl.sum(flags, axis=1, keep_dims=True).to(tl.uint8), mask=row * 8 < count
+        )
 
 
 @triton.jit(do_not_specialize=["threshold"])
 def backward_kernel(
     grad: tl.tensor,
-    grad_runs: tl.tuple,
+    grad_place: tl.tuple,
     target: tl.tensor,
-    target_runs: tl.tuple,
+    target_place: tl.tuple,
     saved: tl.tensor,
-    saved_runs: tl.tuple,
-    seed: tl.tensor,
+    saved_place: tl.tuple,
+    noise: tl.tensor,
     channels: tl.tuple,
     count: tl.tensor,
     threshold: tl.tensor,
@@ -59,21 +71,34 @@ def backward_kernel(
     a: tl.float64,
     b: tl.float64,
     GRADIENT: tl.constexpr,
+    INDEX: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    first_row = tl.program_id(0).to(tl.int64) * ROWS
-    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 8)[None, :]
-    index, whole = row * 8 + column, (first_row + ROWS) * 8 <= count
-
-    if saved_runs is None:
+    row, column, whole = block(count, INDEX, ROWS)
+    if saved_place is None:
         byte = tl.load(saved + row, mask=row * 8 < count, other=0)
-        kept = (byte.to(tl.int32) & (1 << column)) != 0
+        held = (byte.to(tl.int32) & (1 << column.to(tl.int32))) != 0
     else:
-        kept = read(saved, saved_runs, index, count, whole)
-        kept *= tl.full((), unscale, kept.dtype)
-    g = read(grad, grad_runs, index, count, whole)
+        held = read(saved, saved_place, row, column, count, whole)
+        held *= tl.full((), unscale, held.dtype)
+    g = read(grad, grad_place, row, column, count, whole)
     a, b = tl.full((), a, g.dtype), tl.full((), b, g.dtype)
-    result = GRADIENT(g * tl.full((), scale, g.dtype), kept, a, b)
-    if seed is not None:
-        result = tl.where(draws(seed, row, column, channels) >= threshold, result, 0.0)
-    write(target, target_runs, index, count, whole, result)
+    result = GRADIENT(g * tl.full((), scale, g.dtype), held, a, b)
+    if noise is not None:
+        result = tl.where(kept(noise, channels, threshold, row, column, count), result, 0.0)
+    write(target, target_place, row, column, count, whole, result)
+
+
+@triton.jit(do_not_specialize=["threshold"])
+def channel_kernel(
+    fates: tl.tensor,
+    seed: tl.tensor,
+    count: tl.tensor,
+    threshold: tl.tensor,
+    INDEX: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Draw once for each channel of each sample, so that its elements need only look it up."""
+    row, column, _ = block(count, INDEX, ROWS)
+    keep, index = draws(seed, row, column) >= threshold, row * 8 + column
+    tl.store(fates + index, keep.to(tl.int8), mask=index < count)

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from fusedlab.ops import first_use, primitives
 from fusedlab.ops.cuda import maths
-from fusedlab.ops.cuda.kernels import backward_kernel, forward_kernel
-from fusedlab.ops.layout import runs
+from fusedlab.ops.cuda.kernels import backward_kernel, channel_kernel, forward_kernel
+from fusedlab.ops.cuda.places import CONTIGUOUS, Place, place
+from fusedlab.ops.layout import channel_count
 from fusedlab.ops.recipe import Recipe
 
 ROWS = 256
+BLOCK = 8 * ROWS
 WARPS = 4
+NARROW = 2**31 - BLOCK  # below this, indices have 32 bits, as a GPU's integer units do
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -46,28 +49,45 @@ def run(
     recipe: Recipe,
 ) -> None:
     rule, count = recipe.rule, source.numel()
-    operands = (*_operand(source), *_operand(target))
-    channel_runs = None if channels is None else _flat_runs(source.shape, channels)
-    dropout = (seed, channel_runs, count, recipe.threshold, recipe.scale)
-    grid = ((count + 8 * ROWS - 1) // (8 * ROWS),)
+    reach = max(_reach(x) for x in (source, target, saved) if x is not None)
+    bits = 32 if max(count, reach) < NARROW else 64
+    written = (
+        (None, None) if target is source and direction == "forward" else _operand(target, bits)
+    )
+    operands = (*_operand(source, bits), *written)
     with torch.cuda.device(source.get_device()):
+        noise, channel_place = seed, None
+        if seed is not None and channels is not None:
+            channel_place = place(source.shape, tuple(channels), bits)
+            noise = source.new_empty(channel_count(source.shape, channels), dtype=torch.int8)
+            _launch(channel_kernel, len(noise), bits, noise, seed, len(noise), recipe.threshold)
+        dropout = (noise, channel_place, count, recipe.threshold, recipe.scale)
         if direction == "forward":
             activation = (recipe.a, recipe.b, _jit(rule.value), rule.bit and _jit(rule.bit))
-            forward_kernel[grid](*operands, saved, *dropout, *activation, ROWS, num_warps=WARPS)
+            _launch(forward_kernel, count, bits, *operands, saved, *dropout, *activation)
         elif saved is not None:
-            kept = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved)
+            held = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved, bits)
             gradient = (recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
-            backward_kernel[grid](*operands, *kept, *dropout, *gradient, ROWS, num_warps=WARPS)
+            _launch(backward_kernel, count, bits, *operands, *held, *dropout, *gradient)
 
 
-def _operand(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    return x, (1, 1) if x.is_contiguous() else _flat_runs(x.shape, x.stride())
+def _launch(kernel: Any, count: int, bits: int, *arguments: object) -> None:
+    index = triton.language.uint32 if bits == 32 else triton.language.uint64
+    # With no fused multiply-adds, a GPU rounds where the interpreter and the reference do.
+    kernel[((count + BLOCK - 1) // BLOCK,)](
+        *arguments, index, ROWS, num_warps=WARPS, enable_fp_fusion=False
+    )
 
 
-def _flat_runs(shape: torch.Size, strides: Sequence[int]) -> tuple[int, ...]:
-    *inner, (_, outer_stride) = runs(shape, tuple(strides))
-    # The outermost size is never read. A constant in its place saves Triton a recompilation.
-    return (*(number for run in inner for number in run), 1, outer_stride)
+def _operand(x: Tensor, bits: int) -> tuple[Tensor, Place]:
+    return x, CONTIGUOUS if x.is_contiguous() else place(x.shape, x.stride(), bits)
+
+
+def _reach(x: Tensor) -> int:
+    """How far the last element lies from the first."""
+    if x.is_contiguous():
+        return x.numel() - 1
+    return sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
 
 
 @functools.cache
