@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_TESTS := tests/ops tests/memory tests/recompute tests/rewrite \
+	$(addprefix tests/faults/,test_faults.py test_no_false_alarm.py test_cases_on_cuda.py)
 
 .PHONY: lab test lint notebooks gpu
 
@@ -22,9 +24,10 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 # Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.
+# The benchmark runs even when a test fails.
 gpu:
-	$(PYTHON) -m pytest -q -m gpu --huge tests/ops tests/memory tests/rewrite tests/faults/test_faults.py
-	$(PYTHON) -m fusedlab bench --device cuda
+	$(PYTHON) -m pytest -q -m gpu --huge $(GPU_TESTS); tests=$$?; \
+	$(PYTHON) -m fusedlab bench --device cuda && exit $$tests
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("fusedlab needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -41,12 +41,16 @@ def loop_of(processor, *variant):
     return [" ".join(line.split()) for line in re.findall(r"^\t[a-z].*", loop, re.MULTILINE)]
 
 
-def works_on_one_lane(processor, instruction):
-    """Whether an instruction uses no vector, or a single lane of one. Prefetches do not count."""
-    if instruction.startswith(("prefetch", "prfm")):
-        return False
+def scalar_work(processor, instructions):
+    """Those that use no vector, or a single lane of one."""
     if processor == "neon":
         vector, lane = r"\bv\d+\.\d+[bhsd]|\bq\d+", r"(mov|umov|smov|ld1|st1) .*\[\d"
     else:
         vector, lane = r"%[xyz]mm|%k\d", r"v(pinsr|pextr|insertps|extractps|(?!broadcast)\w+s[sd] )"
-    return not re.search(vector, instruction) or bool(re.match(lane, instruction))
+    # Prefetches, the making of constants, and the restoring of registers at the end.
+    chores = r"prefetch|prfm|movk|mov [wx]\d+, #|movabsq|popq|ldp [xd]"
+    return [
+        line
+        for line in instructions
+        if not re.match(chores, line) and (re.match(lane, line) or not re.search(vector, line))
+    ]
