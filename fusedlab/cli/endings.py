@@ -35,29 +35,32 @@ def stopping_after(steps: int | None, say: Callable[[str], None]) -> Iterator[No
 
 
 @contextmanager
-def before_sudden_exit(finish: Callable[[int], int], on_sigterm: bool) -> Iterator[None]:
-    """`os._exit` runs no `finally`. `finish` gets the script's status, and gives ours.
+def before_sudden_exit(
+    finish: Callable[[BaseException | None], int], on_sigterm: bool
+) -> Iterator[None]:
+    """`os._exit` runs no `finally`. `finish` gets the reason for the exit, and gives the status.
 
     SIGTERM is left alone unless asked for, since a handler cannot run while C code blocks.
     """
     exit_now, process = os._exit, os.getpid()
 
-    def exit_after_report(status: int) -> NoReturn:
+    def leave(status: int, reason: BaseException | None) -> NoReturn:
         try:
             if os.getpid() == process:  # and not a forked worker
-                status = finish(status)
+                status = finish(reason)
         finally:
             exit_now(status)
 
     def terminated(number: int, _: Any) -> None:
         if signal.getsignal(number) is terminated:  # and not called by the script's own handler
-            exit_after_report(128 + number)
+            leave(128 + number, InterruptedError("SIGTERM"))
 
-    os._exit = exit_after_report
-    handler = signal.signal(signal.SIGTERM, terminated) if on_sigterm else None
+    os._exit = lambda status: leave(status, SystemExit(status) if status else None)
+    if on_sigterm:
+        signal.signal(signal.SIGTERM, terminated)
     try:
         yield
     finally:
         os._exit = exit_now
-        if handler is not None:
-            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the report is a moment away
+        if on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until this rank has reported

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +16,11 @@ from fusedlab.cli.endings import before_sudden_exit, stopping_after
 from fusedlab.cli.ranks import Rank
 from fusedlab.cli.reporter import Reporter
 from fusedlab.faults.explain import fill_in, recording
+from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.fixes.search import find_patch
 from fusedlab.faults.fixes.standby import Runner, standby
 from fusedlab.faults.programs import Script, compile_file
+from fusedlab.faults.recorder import Recorder
 
 
 def register(subparsers: Any) -> None:
@@ -49,56 +52,62 @@ def run(arguments: argparse.Namespace) -> int:
     script, rank = Script(argv, arguments.is_module), Rank.of_this_process()
     if problem := _problem(script, arguments, rank):
         arguments.parser.error(problem)
-    title = f"fusedlab explain {Path(argv[0]).name}"
-    reporter = Reporter(title, arguments.json, arguments.html, rank)
-    report, start, folder = reporter.report, time.monotonic(), os.getcwd()
+    with ExitStack() as cleanup:
+        return _Run(script, arguments, rank, cleanup).status()
 
-    def finish() -> int:
-        reporter.ended()
-        fails = bool(report.findings) or report.error is not None
-        if run_again and report.findings and not isinstance(report.error, KeyboardInterrupt):
-            os.chdir(folder)  # for the names in the diff
-            fails = not _mend(reporter, run_again, arguments, time.monotonic() - start)
-        rank.has_reported(fails, after_error=report.error is not None)
-        return int(fails)
 
-    def finish_suddenly(status: int) -> int:
-        fill_in(report, recorder)
-        report.error = SystemExit(status) if status else None
-        with stack:
-            return finish()
-
-    with ExitStack() as stack:
+class _Run:
+    def __init__(
+        self, script: Script, arguments: argparse.Namespace, rank: Rank, cleanup: ExitStack
+    ) -> None:
+        self._script, self._arguments, self._rank, self._cleanup = script, arguments, rank, cleanup
+        title = f"fusedlab explain {Path(script.argv[0]).name}"
+        self._reporter = Reporter(title, arguments.json, arguments.html, rank)
+        self._report = self._reporter.report
         mends = arguments.diff or arguments.fix
-        run_again = stack.enter_context(standby(script)) if mends else None
+        self._run_again = cleanup.enter_context(standby(script)) if mends else None
+        self._start, self._folder = time.monotonic(), os.getcwd()
+
+    def status(self) -> int:
         with (
             suppress(BaseException),
-            recording(report, sys._getframe()) as recorder,
-            before_sudden_exit(finish_suddenly, on_sigterm=rank.of > 1),
-            stopping_after(arguments.steps, reporter.say),
+            recording(self._report, sys._getframe()) as recorder,
+            before_sudden_exit(partial(self._exits, recorder), on_sigterm=self._rank.of > 1),
+            stopping_after(self._arguments.steps, self._reporter.say),
         ):
-            reporter.follow(recorder)
-            script.run({})
-        return finish()
+            self._reporter.follow(recorder)
+            self._script.run({})
+        return self._finish()
 
+    def _exits(self, recorder: Recorder, error: BaseException | None) -> int:
+        fill_in(self._report, recorder)
+        self._report.error = error
+        with self._cleanup:
+            return self._finish()
 
-def _mend(
-    reporter: Reporter, run_again: Runner, arguments: argparse.Namespace, seconds: float
-) -> bool:
-    """Whether the files are mended."""
-    reporter.say(
-        "Looking for a patch: the program runs again, with its output and files set aside."
-    )
-    try:
-        patch = find_patch(reporter.report, run_again, arguments.steps, seconds)
-    except KeyboardInterrupt:
-        reporter.say("Interrupted. No file was changed.")
-        return False
-    reporter.report.patch = patch = patch.applied() if arguments.fix else patch
-    reporter.write_files(reporter.report)
-    reporter.say(patch.verdict)
-    reporter.print_diff()
-    return patch.is_written
+    def _finish(self) -> int:
+        self._reporter.ended()
+        has_error = self._report.error is not None
+        fails = has_error or bool(self._report.findings)
+        if self._run_again and self._report.findings:
+            patch = self._patch(self._run_again)
+            self._reporter.show(patch)
+            fails = not patch.is_written
+        self._rank.has_reported(fails, after_error=has_error)
+        return int(fails)
+
+    def _patch(self, run_again: Runner) -> Patch:
+        interrupted = Patch("No patch: interrupted. `--steps N` makes each run shorter.")
+        if isinstance(self._report.error, KeyboardInterrupt):
+            return interrupted
+        os.chdir(self._folder)  # for the names in the diff
+        self._reporter.say("Looking for a patch, for which the program may run several more times.")
+        seconds = time.monotonic() - self._start
+        try:
+            patch = find_patch(self._report, run_again, self._arguments.steps, seconds)
+        except KeyboardInterrupt:
+            return interrupted
+        return patch.applied() if self._arguments.fix else patch
 
 
 def _problem(script: Script, arguments: argparse.Namespace, rank: Rank) -> str | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +20,8 @@ class Rank:
 
     @classmethod
     def of_this_process(cls) -> "Rank":
-        return cls(int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1)))
+        number, of = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+        return cls(int(number), int(of)) if number.isdecimal() and of.isdecimal() else cls(0, 1)
 
     def label(self, text: str) -> str:
         if self.of == 1:
@@ -32,7 +34,11 @@ class Rank:
 
     def has_reported(self, fails: bool, after_error: bool) -> None:
         """`torchrun` kills every rank when one fails, so that one waits for the others."""
-        if self.of == 1 or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        if self.of == 1:
+            return
+        with contextlib.suppress(ValueError):  # on any thread but the main one
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             return
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
         keys = [f"fusedlab/{attempt}/{number}" for number in range(self.of)]

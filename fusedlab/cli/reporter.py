@@ -11,6 +11,7 @@ from fusedlab.faults.data import Finding
 from fusedlab.faults.display.findings import finding_text
 from fusedlab.faults.display.wording import headline
 from fusedlab.faults.explain import SHOWN, Explanation, fill_in
+from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
 
 
@@ -32,12 +33,12 @@ class Reporter:
             *self.report.blind_spots,
             "the run's end, which had not come when this was written",
         ]
-        self.write_files(dataclasses.replace(self.report, blind_spots=unseen))
+        self._write_files(dataclasses.replace(self.report, blind_spots=unseen))
 
     def ended(self) -> None:
         """The findings stand further up, perhaps far up, so their headlines come again."""
         report = self.report
-        self.write_files(report)
+        self._write_files(report)
         lines = [_with_count(finding) for finding in report.findings] or [report.verdict]
         if report._error_is_explained and len(lines) == 1:
             lines = []  # it was the last thing said
@@ -45,7 +46,7 @@ class Reporter:
         if text := "\n\n".join(block.rstrip() for block in blocks if block):
             self.say(text)
 
-    def write_files(self, report: Explanation) -> None:
+    def _write_files(self, report: Explanation) -> None:
         if self._json:
             self._json.write_text(report.to_json(), encoding="utf-8")
         if self._html:
@@ -57,11 +58,12 @@ class Reporter:
         self._stderr.write("\n" + self._rank.label(text + "\n"))
         self._stderr.flush()
 
-    def print_diff(self) -> None:
-        """In each file's own encoding and line ends, or `patch` would not take it."""
+    def show(self, patch: Patch) -> None:
+        self.report.patch = patch
+        self._write_files(self.report)
+        self.say(patch.verdict)
         with contextlib.suppress(ValueError, OSError):
-            for change in self.report.patch.changes if self.report.patch else []:
-                self._stdout.buffer.write(change.encoded_diff())
+            self._stdout.buffer.write(patch.encoded_diff)
             self._stdout.flush()
 
 

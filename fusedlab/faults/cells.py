@@ -35,9 +35,9 @@ class Cell:
         self._typed = dict(zip(python.splitlines(), code.splitlines(), strict=False))
         if python.count("\n") != code.count("\n"):  # a magic went on over several lines
             self._typed.clear()
-        self.text = "\n" * (lines_above + len(top)) + python
+        self._typed.update((f"# {line}", line) for line in top)
+        self.text = "\n" * lines_above + "".join(f"# {line}\n" for line in top) + python
         self.file = shell.compile.cache(self.text, number)
-        self._compile({})  # a syntax error comes now, before anything has run
 
     def run(self, edited: Trees) -> object:
         """The value of the last expression, which the notebook would show."""
@@ -51,8 +51,8 @@ class Cell:
         return None if self._is_silenced else value
 
     def as_typed(self, text: str) -> str:
-        """With this cell's line magics as they were before IPython made Python of them."""
-        return "\n".join(self._typed.get(line, line) for line in text.splitlines())
+        """With this cell's magics as they were before IPython made Python of them."""
+        return "".join(f"{self._typed.get(line, line)}\n" for line in text.splitlines())
 
     def namespace(self) -> dict[str, Any]:
         """Without IPython's own names, which hold each earlier output."""

@@ -12,9 +12,12 @@ from IPython.display import display
 
 from fusedlab.faults.cells import Cell
 from fusedlab.faults.explain import Explanation, recording
+from fusedlab.faults.fixes.patch import diff
 from fusedlab.faults.fixes.search import find_patch
+from fusedlab.faults.fixes.source import Change
 from fusedlab.faults.fixes.standby import standby
 from fusedlab.observe.places import cell_number
+from fusedlab.observe.tracebacks import from_file
 
 
 def register(shell: Any) -> None:
@@ -37,16 +40,11 @@ class _Magic:
         if option not in ("", "--diff", "--fix"):
             raise UsageError(f"%%explain takes --diff, --fix or nothing, but got {option}")
         cell = Cell(self._shell, self._lines_above(body), body, self._number())
-        report = Explanation()
-        with standby(cell) if option else contextlib.nullcontext() as run_again:
-            start = time.monotonic()
-            _run(cell, report)
-            if run_again and report.findings:
-                seconds = time.monotonic() - start
-                report.patch = find_patch(report, run_again, None, seconds)
-        if report.patch and option == "--fix":
-            report.patch = report.patch.applied(cell.as_typed)
-        return report
+        try:
+            return _explain(cell, option)
+        except BaseException as error:
+            error.__traceback__ = from_file(error.__traceback__, cell.file)
+            raise
 
     def _cell_starts(self, info: Any) -> None:
         self._whole_cell = info.raw_cell
@@ -60,6 +58,30 @@ class _Magic:
         files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
         numbers = (number for number in map(cell_number, files) if number is not None)
         return next(numbers, self._shell.execution_count)
+
+
+def _explain(cell: Cell, option: str) -> Explanation:
+    report = Explanation()
+    with standby(cell) if option else contextlib.nullcontext() as run_again:
+        start = time.monotonic()
+        _run(cell, report)
+        if not (run_again and report.findings):
+            return report
+        patch = find_patch(report, run_again, None, time.monotonic() - start)
+    patch = patch.applied() if option == "--fix" else patch
+    shown = (_shown(change, cell, option) for change in patch.changes)
+    report.patch = dataclasses.replace(patch, shown="\n".join(shown))
+    return report
+
+
+def _shown(change: Change, cell: Cell, option: str) -> str:
+    old, new = (
+        dataclasses.replace(each, text=cell.as_typed(each.text))
+        for each in (change.old, change.new)
+    )
+    if option == "--fix" and new.cell is not None:
+        return f"# {new.name}, mended\n{new.text.strip()}\n"
+    return diff(old, new)
 
 
 def _run(cell: Cell, report: Explanation) -> None:

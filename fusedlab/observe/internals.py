@@ -251,6 +251,12 @@ def thread_state_restorer() -> Callable[[], None]:
     return restore
 
 
+def never_traced(function: F) -> F:
+    """Compiled code that calls the function breaks its graph there, with no warning."""
+    vars(function)["_torchdynamo_disable"] = True
+    return function
+
+
 def wrap_saved_tensor_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
     """For the rest of the process's life, pass each pair of hooks that is set through `wrap`."""
     push = _C._autograd._push_saved_tensors_default_hooks

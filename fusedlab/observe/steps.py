@@ -9,12 +9,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fusedlab.observe.internals import never_compiled
+from fusedlab.observe.internals import never_compiled, never_traced
 
 
 def after_each_step(callback: Callable[[Optimizer], None]) -> AbstractContextManager[Any]:
     """An optimizer that wraps another, or calls its base class, takes one step and not two."""
 
+    @never_traced
     @never_compiled(nor_callees=True)
     def hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         step = sys._getframe(1)

@@ -5,6 +5,7 @@ import os
 import traceback
 from itertools import dropwhile
 from pathlib import Path
+from types import TracebackType
 
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _OBSERVING = _PACKAGE + "observe"
@@ -21,6 +22,14 @@ def without_our_frames(error: BaseException) -> str:
         link.stack[:] = [frame for frame in inner if not frame.filename.startswith(_OBSERVING)]
         link = link.__cause__ or link.__context__
     return "".join(shown.format())
+
+
+def from_file(trace: TracebackType | None, file: str) -> TracebackType | None:
+    """The part of a traceback that starts in this file. All of it, if it never gets there."""
+    part = trace
+    while part is not None and part.tb_frame.f_code.co_filename != file:
+        part = part.tb_next
+    return part or trace
 
 
 def first_line(error: BaseException) -> str:

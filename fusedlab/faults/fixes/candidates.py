@@ -4,7 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from fusedlab.faults.data import Cause, Finding
-from fusedlab.faults.fixes.edits import Site, operands
+from fusedlab.faults.fixes.edits import Site
+from fusedlab.faults.fixes.reading import operands
 from fusedlab.faults.fixes.source import Edit
 from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
 
@@ -30,7 +31,7 @@ _CALLERS = 2  # how far out from a shared helper an edit is looked for
 def candidates(finding: Finding, writer_built_at: Place | None) -> list[Edit]:
     """`writer_built_at` is where the module that wrote was given `inplace=True`."""
     writes, saves = _sites(finding.written_at), _sites(finding.saved_at)
-    edits = [site.flag_off() for site in _sites(writer_built_at)[:1]]
+    edits = [site.flag_off() for site in _sites(writer_built_at)]
     edits += [site.out_of_place() for site in writes[:1] if not site.writes_attribute()]
     edits += _copies_at_save(saves[:1], finding)
     for alias in reversed(finding.aliases):

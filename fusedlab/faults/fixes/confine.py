@@ -8,16 +8,18 @@ import signal
 import struct
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fusedlab.faults.fixes.overlay import Overlay
+from fusedlab.faults.fixes.overlay import WRITING, Overlay
 from fusedlab.observe.places import Owner, owner_of
 
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446  # system calls
 _CHANGES = 0b111_1111_1111_0010  # Landlock's rights to write, make, remove, move and truncate
 _NO_NEW_PRIVILEGES = 38
 _STARTS_A_PROGRAM = {"os.system", "os.exec", "os.forkpty", "subprocess.Popen"}  # audit events
+_CHANGES_A_FILE = {"os.remove", "os.rename", "os.rmdir", "os.truncate", "shutil.rmtree"}
 
 
 def cut_off(keep: int) -> None:
@@ -37,12 +39,13 @@ def cut_off(keep: int) -> None:
 def confine(folder: Path) -> None:
     """Send what the program writes into the folder, and refuse what cannot be sent there."""
     compiled = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    free = [str(folder), "/dev", "/proc", *([os.path.realpath(compiled)] if compiled else [])]
+    free = [str(folder), "/proc", *([os.path.realpath(compiled)] if compiled else [])]
     sys.dont_write_bytecode = True
     tempfile.tempdir = os.environ["TMPDIR"] = str(folder)
-    if not _lock_files(free):
-        sys.addaudithook(_refuse_programs)
-    Overlay(str(folder / "files"), free).install()
+    overlay = Overlay(str(folder / "files"), free)
+    if not _lock_files([*free, "/dev"]):
+        sys.addaudithook(partial(_refuse_changes, overlay))
+    overlay.install()
 
 
 def _lock_files(free: list[str]) -> bool:
@@ -61,11 +64,17 @@ def _lock_files(free: list[str]) -> bool:
     return libc.syscall(_LANDLOCK_RESTRICT, rules, 0) == 0
 
 
-def _refuse_programs(event: str, arguments: Any) -> None:
-    if event not in _STARTS_A_PROGRAM:
-        return
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", "os"):
-        frame = frame.f_back
-    if event != "subprocess.Popen" or owner_of(frame.f_code.co_filename) is Owner.USER:
-        raise PermissionError("it starts another program, which might change your files")
+def _refuse_changes(overlay: Overlay, event: str, arguments: Any) -> None:
+    """Python's audit hook, for what gets past the overlay through a name that was bound earlier."""
+    if event in ("os.remove", "os.rmdir") and arguments[1] != -1:
+        return  # inside a folder that is open, as in an `rmtree` that has been let through
+    if event in _CHANGES_A_FILE or (event == "open" and arguments[2] & WRITING):
+        for path in arguments[: 2 if event == "os.rename" else 1]:
+            if not isinstance(path, int) and not overlay.is_free(os.fsdecode(path)):
+                raise PermissionError(f"it would change {path}")
+    elif event in _STARTS_A_PROGRAM:
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_globals.get("__name__") in ("subprocess", "os"):
+            frame = frame.f_back
+        if event != "subprocess.Popen" or owner_of(frame.f_code.co_filename) is Owner.USER:
+            raise PermissionError("it starts another program, which might change your files")

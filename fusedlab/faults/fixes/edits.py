@@ -6,12 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from fusedlab.faults.fixes.reading import TAKES_A_METHOD, chain, is_path, operands, parameters_of
 from fusedlab.faults.fixes.source import Edit, Source, Splice
 from fusedlab.observe.places import SourceLine
 from fusedlab.observe.syntax import nodes_around, operator_of
-
-_TAKES_A_METHOD = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)  # with no brackets round it
-_USUAL = {"torch", "nn", "F"}  # a cell uses names that another has imported
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Site:
         if not isinstance(node, ast.expr) or isinstance(getattr(node, "ctx", None), ast.Store):
             return None
         end = self.source.end(node)
-        if isinstance(node, _TAKES_A_METHOD):
+        if isinstance(node, TAKES_A_METHOD):
             return self._edit(_insert(end, f".{method}()"))
         return self._edit(_insert(self.source.start(node), "("), _insert(end, f").{method}()"))
 
@@ -94,15 +92,16 @@ class Site:
     def _flag(self) -> Splice | None:
         if not isinstance(self.node, ast.Call):
             return None
-        named = [each.value for each in self.node.keywords if each.arg == "inplace"]
-        for value in named or self.node.args[-1:]:
-            if isinstance(value, ast.Constant) and value.value is True:
-                return Splice(self.source.start(value), self.source.end(value), "False")
+        arguments = dict(zip(parameters_of(self.node.func), self.node.args, strict=False))
+        arguments.update((each.arg or "", each.value) for each in self.node.keywords)
+        value = arguments.get("inplace")
+        if isinstance(value, ast.Constant) and value.value is True:
+            return Splice(self.source.start(value), self.source.end(value), "False")
         return None
 
     def _keeping_result(self, call: ast.Call, splice: Splice) -> Edit | None:
         """A call that was made for its effect must now be assigned."""
-        if not isinstance(self.statement, ast.Expr):
+        if not (isinstance(self.statement, ast.Expr) and call in chain(self.statement.value)):
             return self._edit(splice)
         target = self._written(call)
         if target is None or not is_path(target):
@@ -112,54 +111,10 @@ class Site:
 
     def _written(self, call: ast.Call) -> ast.expr | None:
         """The `x` of `x.add_(1).relu_()` or of `F.relu_(x)`."""
-        match operands(self.source, call):
-            case [ast.Call(func=ast.Attribute(attr=name)) as inner, *_] if name[-1] == "_":
-                return self._written(inner)
-            case [first, *_]:
-                return first
-        return None
+        return next(iter(operands(self.source, chain(call)[-1])), None)
 
     def _edit(self, *splices: Splice) -> Edit:
         return Edit(self.source, splices)
-
-
-def operands(source: Source, node: ast.AST) -> list[ast.expr]:
-    """What an operation reads that may be a tensor."""
-    found: list[ast.expr] = []
-    match node:
-        case ast.Call(func=ast.Attribute(value=owner)) if not _is_namespace(source, owner):
-            found = [owner, *node.args, *(each.value for each in node.keywords)]
-        case ast.Call():
-            found = [*node.args, *(each.value for each in node.keywords)]
-        case ast.BinOp():
-            found = [node.left, node.right]
-        case ast.AugAssign():
-            found = [node.value]
-        case ast.Subscript():
-            found = [node.slice]
-    lists = (each.elts if isinstance(each, (ast.List, ast.Tuple)) else [each] for each in found)
-    return [each for items in lists for each in items if _may_be_tensor(each)]
-
-
-def is_path(node: ast.expr) -> bool:
-    """A name, or attributes of one. Assigning to `.data` would be a hidden write again."""
-    if isinstance(node, ast.Attribute):
-        return node.attr != "data" and is_path(node.value)
-    return isinstance(node, ast.Name)
-
-
-def _may_be_tensor(node: ast.expr) -> bool:
-    if isinstance(node, ast.UnaryOp):
-        return _may_be_tensor(node.operand)
-    return isinstance(node, (*_TAKES_A_METHOD, ast.BinOp, ast.IfExp))
-
-
-def _is_namespace(source: Source, node: ast.expr) -> bool:
-    """The `self` of `self.fc(x)`, or the `nn.functional` of `nn.functional.relu(x)`."""
-    imports = (each for each in ast.walk(ast.parse(source.text)) if isinstance(each, ast.alias))
-    imported = {(each.asname or each.name).partition(".")[0] for each in imports}
-    name = ast.unparse(node)
-    return name == "self" or (is_path(node) and name.partition(".")[0] in imported | _USUAL)
 
 
 def _insert(offset: int, text: str) -> Splice:

@@ -13,7 +13,7 @@ from typing import Any
 
 from fusedlab.observe import internals
 
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 _is_inside: ContextVar[bool] = ContextVar("inside the overlay", default=False)
 
 
@@ -40,12 +40,16 @@ class Overlay:
         for owners, names, reroute in table:
             for owner, name in product(owners, names):
                 setattr(owner, name, _rerouted(reroute, getattr(owner, name)))
-        internals.wrap_checkpoint_writer(partial(_rerouted, self._write))
+        internals.wrap_checkpoint_writer(partial(_rerouted, self._overwrite))
+
+    def is_free(self, path: str) -> bool:
+        """Whether the program may really change it. Users keep files in shared memory too."""
+        whole = _whole(path) + os.sep
+        is_device = whole.startswith("/dev/") and not whole.startswith("/dev/shm/")
+        return is_device or whole.startswith(self._free)
 
     def _shadow(self, path: str) -> str:
-        folder, name = os.path.split(os.path.abspath(path))
-        whole = os.path.join(os.path.realpath(folder), name)
-        return whole if (whole + os.sep).startswith(self._free) else self._root + whole
+        return _whole(path) if self.is_free(path) else self._root + _whole(path)
 
     def _current(self, path: str) -> str:
         shadow = self._shadow(path)
@@ -53,14 +57,14 @@ class Overlay:
         is_changed = os.path.lexists(shadow) and not os.path.isdir(path)
         return shadow if is_removed or is_changed else path
 
-    def _copied(self, path: str) -> str:
+    def _copied(self, path: str, contents: bool = True) -> str:
         shadow = self._shadow(path)
         if shadow.startswith(self._root):
             os.makedirs(os.path.dirname(shadow), exist_ok=True)
             if self._current(path) == path and os.path.isdir(path):
                 os.makedirs(shadow, exist_ok=True)
             elif self._current(path) == path and os.path.isfile(path):
-                shutil.copyfile(path, shadow)
+                shutil.copyfile(path if contents else os.devnull, shadow)
         return shadow
 
     def _read(self, call: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
@@ -69,26 +73,35 @@ class Overlay:
     def _write(self, call: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
         return call(self._copied(path), *args, **kwargs)
 
+    def _overwrite(self, call: Callable[..., Any], path: str, *args: Any, **kwargs: Any) -> Any:
+        return call(self._copied(path, contents=False), *args, **kwargs)
+
     def _open(self, call: Any, path: str, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        reroute = self._write if set(mode) & set("wax+") else self._read
-        return reroute(call, path, mode, *args, **kwargs)
+        reroute = self._write if set(mode) & set("ax+") else self._read
+        return (self._overwrite if "w" in mode else reroute)(call, path, mode, *args, **kwargs)
 
     def _open_descriptor(self, call: Any, path: str, flags: int, *args: Any, **kwargs: Any) -> Any:
-        reroute = self._write if flags & _WRITING else self._read
+        reroute = self._write if flags & WRITING else self._read
         return reroute(call, path, flags, *args, **kwargs)
 
     def _remove(self, call: Any, path: str, *args: Any, **kwargs: Any) -> None:
-        self._write(call, path, *args, **kwargs)
+        self._overwrite(call, path, *args, **kwargs)
         self._removed.append(self._shadow(path) + os.sep)
 
     def _move(self, call: Any, path: str, target: Any, **kwargs: Any) -> None:
-        self._remove(call, path, self._copied(os.fsdecode(target)), **kwargs)
+        self._copied(path)
+        self._remove(call, path, self._copied(os.fsdecode(target), contents=False), **kwargs)
 
     def _link(self, call: Any, path: str, target: Any, *args: Any, **kwargs: Any) -> None:
         """A copy, since a write through a link would reach the real file."""
         original = self._current(os.path.join(os.path.dirname(target), path))
         if os.path.isfile(original):
             shutil.copyfile(original, self._copied(os.fsdecode(target)))
+
+
+def _whole(path: str) -> str:
+    folder, name = os.path.split(os.path.abspath(path))
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def _rerouted(reroute: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,14 +1,13 @@
 """A file or cell as its author saved it, and small edits that leave the rest of it alone."""
 
 import ast
-import difflib
 import io
 import linecache
 import os
 import tokenize
 from bisect import bisect_right
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -45,6 +44,10 @@ class Source:
         if self.cell is not None:
             return f"cell [{self.cell}]"
         return self.file.removeprefix(os.getcwd() + os.sep)
+
+    @property
+    def encoded(self) -> bytes:
+        return self.text.encode(self.encoding)
 
     @cached_property
     def lines(self) -> list[bytes]:
@@ -90,7 +93,7 @@ class Change:
         text = self.old.text.encode()
         for start, end, insert in reversed(self.splices):
             text = text[:start] + insert.encode() + text[end:]
-        return Source(self.old.file, text.decode(), self.old.encoding, self.old.cell)
+        return replace(self.old, text=text.decode())
 
     def tree(self) -> ast.Module:
         """The new text at the old positions, so that what a run finds refers to the old text."""
@@ -109,23 +112,6 @@ class Change:
             offset = max(offset - len(text.encode()), start) + end - start
         return self.old.position(offset)
 
-    def diff(self) -> str:
-        """As `patch -p0` reads it."""
-        old, new = ([line.decode() for line in each.lines] for each in (self.old, self.new))
-        if self.old.encoding == "utf-8-sig":
-            old[0], new[0] = f"\ufeff{old[0]}", f"\ufeff{new[0]}"
-        name = self.old.name
-        if self.old.cell is None and " " in name:
-            name += "\t"  # or it would stop at its first space
-        lines = difflib.unified_diff(old, new, name, name)
-        unended = "\n\\ No newline at end of file\n"
-        return "".join(line if line.endswith(("\n", "\r")) else line + unended for line in lines)
-
-    def encoded_diff(self) -> bytes:
-        old_name, new_name, hunks = self.diff().split("\n", 2)
-        encoding = self.old.encoding.removesuffix("-sig")
-        return os.fsencode(f"{old_name}\n{new_name}\n") + hunks.encode(encoding)
-
 
 def changes_of(edits: Iterable[Edit]) -> list[Change]:
     splices: dict[Source, list[Splice]] = {}
@@ -135,15 +121,3 @@ def changes_of(edits: Iterable[Edit]) -> list[Change]:
         Change(source, tuple(sorted(each, key=lambda splice: splice[:2])))
         for source, each in splices.items()
     ]
-
-
-def write(changes: list[Change]) -> None:
-    """All files or none. Writing through the path keeps links, owners and permissions."""
-    files = {Path(change.old.file): change for change in changes if change.old.cell is None}
-    for path, change in files.items():
-        if not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
-            raise OSError(f"{path} is read-only")
-        if path.read_bytes() != change.old.text.encode(change.old.encoding):
-            raise OSError(f"{path} has changed since the run")
-    for path, change in files.items():
-        path.write_bytes(change.new.text.encode(change.new.encoding))

@@ -40,8 +40,11 @@ def standby(program: Program) -> Iterator[Runner]:
         theirs.close()
 
         def run(plan: Plan) -> Result:
-            ours.send((plan, [name for name in list(sys.modules) if name.startswith("torch.")]))
-            return ours.recv()
+            try:
+                ours.send((plan, [name for name in list(sys.modules) if name.startswith("torch.")]))
+                return ours.recv()
+            except (EOFError, OSError):
+                return Result(trouble="could not be started")
 
         try:
             yield run

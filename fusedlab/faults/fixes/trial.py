@@ -117,7 +117,7 @@ class Trial:
             return False
         if self._plan.expected is not None:
             return self._plan.expected[len(self._result.moments)].seen is Seen.CUT
-        if self._plan.steps is not None:
+        if self._plan.steps is not None and self._steps:  # it may have no optimizer
             return self._steps == self._plan.steps
         return time.monotonic() > self._deadline
 

@@ -295,6 +295,39 @@ print(table.weight.grad.to_dense())
 """,
         {"rows /= rows.norm(dim=1, keepdim=True)": "rows = F.normalize(rows)"},
     ),
+    "a write inside another call": (
+        """
+w, outputs = torch.randn(3, requires_grad=True), []
+y = w.sigmoid()
+outputs.append(y.mul_(2))
+torch.stack(outputs).sum().backward()
+print(w.grad, y.shape)
+""",
+        {"y.mul_(2)": "y + y"},
+    ),
+    "slices that are activated in place": (
+        """
+w = torch.randn(2, 4, requires_grad=True)
+def decode(p):
+    p[:, :2].sigmoid_()
+    p[:, 2:].exp_()
+    return p
+decode(w * 2).sum().backward()
+print(w.grad)
+""",
+        {
+            "    p[:, :2].sigmoid_()": "    return torch.cat([p[:, :2].sigmoid(), p[:, 2:].exp()], 1)"
+        },
+    ),
+    "an embedding that renormalises itself": (
+        """
+table = nn.Embedding(4, 3, max_norm=1.0)
+scores = table.weight @ torch.randn(3, requires_grad=True)
+(scores.sum() * table(torch.tensor([1, 2])).sum()).backward()
+print(table.weight.grad)
+""",
+        {"table.weight @": "(table.weight + 0) @"},
+    ),
     "a shape changed in place": (
         """
 w = torch.randn(3, requires_grad=True)

@@ -115,7 +115,11 @@ pathlib.Path("runs/kept.txt").write_text("new")
 
 
 @pytest.mark.parametrize("has_landlock", [True, False])
-@pytest.mark.parametrize("ending", [FILES, "import os; os.system('rm -r runs')"], ids=["", "rm"])
+@pytest.mark.parametrize(
+    "ending",
+    [FILES, "import os; os.system('rm -r runs')", "import posix; posix.remove('log.txt')"],
+    ids=["through Python", "another program", "past the overlay"],
+)
 def test_further_runs_leave_the_files_as_they_are(tmp_path, monkeypatch, ending, has_landlock):
     monkeypatch.chdir(tmp_path)
     if not has_landlock:
@@ -124,7 +128,7 @@ def test_further_runs_leave_the_files_as_they_are(tmp_path, monkeypatch, ending,
     for name in ("runs/kept.txt", "log.txt", "best.pt"):
         (tmp_path / name).write_text("old")
     patch = patch_of(tmp_path, FAULT + ending)
-    assert patch.changes or "starts another program" in patch.verdict, patch.verdict
+    assert patch.changes or (ending is not FILES and "PermissionError" in patch.verdict)
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
     assert left == {"s.py", "runs", "runs/kept.txt", "log.txt", "best.pt"}
     assert {(tmp_path / name).read_text() for name in left - {"s.py", "runs"}} == {"old"}
