@@ -4,10 +4,12 @@ import ast
 import inspect
 import re
 
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fusedlab.faults.data import Cause, Finding
-from fusedlab.observe.syntax import node_at, operator_of
+from fusedlab.observe.places import Place
+from fusedlab.observe.syntax import callee_at, node_at, nodes_at, operator_of
 
 _PRODUCTS = "Mul|Mm|Bmm|Addmm|Mv|Dot|Baddbmm"
 # Patterns for a node's name and its slot. The first match counts.
@@ -148,14 +150,34 @@ def fix_for(finding: Finding) -> str:
     op, node = finding.written_by or "", node_at(place and place.innermost)
     if finding.cause is Cause.AUGMENTED_ASSIGNMENT and isinstance(node, ast.AugAssign):
         name, value = map(ast.unparse, (node.target, ast.BinOp(node.target, node.op, node.value)))
-        return f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."
+        fix = f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."
+        return fix + _caveats(place, name)
+    if finding.cause is Cause.UNSEEN_WRITE and finding.node and not finding.saved_at:
+        return (
+            "The forward pass ran before the recording, as in an earlier cell, or on an older "
+            "thread. Record it together with backward, and the lines can be named."
+        )
     if finding.cause is Cause.BUFFER_BROADCAST:
         return _FIXES[finding.cause].format(flag=_buffer_flag())
     if finding.cause is not Cause.INPLACE_METHOD:
         return _FIXES[finding.cause]
     if op in _REFILLS:
         return f"Make a new tensor each time in place of reusing this one with `{op}`."
-    return f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
+    if not hasattr(Tensor, op[:-1]):
+        return f"`{op}` has no out-of-place form. Call it on a `.clone()`, and go on with that."
+    fix = f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
+    return fix + _caveats(place, (callee_at(place and place.innermost) or "").partition(".")[0])
+
+
+def _caveats(place: Place | None, name: str) -> str:
+    """Where a new tensor is not the whole of the fix."""
+    if place and place.library:
+        return " That line is in an installed package: override it in your code, or report it."
+    around = (node for node in nodes_at(place) if isinstance(node, ast.FunctionDef))
+    function = next(around, None)
+    if function and name != "self" and name in (each.arg for each in function.args.args):
+        return f" If `{name}` is the caller's tensor, return the new one, or the write is lost."
+    return ""
 
 
 def _buffer_flag() -> str:

@@ -58,6 +58,12 @@ def test_the_last_expression_is_shown(shell, last, shown):
     assert [output.data["text/plain"] for output in captured.outputs] == shown
 
 
+def test_a_forward_in_an_earlier_cell_is_said_to_be_unrecorded(shell):
+    forward, _, backward = BUG.rstrip().rpartition("\n")
+    run(shell, forward)
+    assert "before the recording" in run(shell, f"%%explain\n{backward}").result.findings[0].fix
+
+
 def test_an_unknown_option_runs_nothing(shell):
     assert "takes --diff, --fix" in str(run(shell, "%%explain --fixx\nx = 1").error_in_exec)
     assert "x" not in shell.user_ns

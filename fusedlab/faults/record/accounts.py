@@ -86,7 +86,9 @@ class Account:
 
     def name(self, tensor: Tensor, op: str, place: Place | None) -> str:
         if self.label is None or not self.is_named:
-            self.is_parameter = isinstance(internals.base_of(tensor), nn.Parameter)
+            base = internals.base_of(tensor)
+            is_trained = base.requires_grad and base.is_leaf  # as by a hand-written descent
+            self.is_parameter |= is_trained or isinstance(base, nn.Parameter)
             self.label, self.is_named = label_for(tensor, op, place, self.made_by)
         return self.label
 

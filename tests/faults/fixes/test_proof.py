@@ -16,7 +16,7 @@ while True:
     y.sum().backward()
     optimizer.step()
 """
-MANUAL_STEP = """w = nn.Parameter(torch.randn(3))
+MANUAL_STEP = """w = torch.randn(3, requires_grad=True)
 first, second = w.sin().sum(), w.square().sum()
 first.backward()
 with torch.no_grad():
@@ -38,6 +38,7 @@ def patch_of(folder, text, steps=None):
         (FAULT + "input()", "the reference run ended with EOFError"),
         (FAULT + "import os; os.abort()", "the reference run was killed"),
         (MANUAL_STEP, "only you can say"),
+        (MANUAL_STEP.replace("w -=", "w.data -="), "only you can say"),
         (FAULT + MANUAL_STEP, "only you can say"),
     ],
 )
