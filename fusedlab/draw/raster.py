@@ -14,9 +14,10 @@ from fusedlab.draw.drawing import Box, Drawing, Image, Line, Shape, Text
 from fusedlab.draw.palette import INK
 
 DPI = 100
-SCALE = 1.5  # image pixels to one of the page's
+SCALE = 1.25  # image pixels to one of the page's
 _POINTS = 72 / DPI
 _MARGIN = 8
+_COLOURS = 64
 _SIDES = {"start": "left", "middle": "center", "end": "right"}
 
 
@@ -26,7 +27,8 @@ def as_png(drawing: Drawing) -> bytes:
     canvas.draw()
     image = PIL.Image.frombuffer("RGBA", canvas.get_width_height(), bytes(canvas.buffer_rgba()))
     buffer = io.BytesIO()
-    ImageOps.expand(image.convert("RGB"), _MARGIN, "white").quantize(128).save(buffer, "png")
+    page = ImageOps.expand(image.convert("RGB"), _MARGIN, "white")
+    page.quantize(_COLOURS, PIL.Image.Quantize.MAXCOVERAGE).save(buffer, "png", optimize=True)
     return buffer.getvalue()
 
 

@@ -6,36 +6,44 @@ if not (find_spec("ipywidgets") and find_spec("matplotlib")):
     raise ImportError('fusedlab.lab needs the lab extra: pip install "fusedlab[lab]"')
 
 from fusedlab.bench.layer import time_layers
-from fusedlab.draw.charts import bars, curves
+from fusedlab.draw.charts import bars, curves, points
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
+from fusedlab.lab.costs import cost
 from fusedlab.lab.exercises import assert_solved, check, exercise
 from fusedlab.lab.exercises.checking import same_function
 from fusedlab.lab.exercises.grading import require
-from fusedlab.lab.experiments import case, experiment, predict
+from fusedlab.lab.experiments import case, experiment, guess, predict
 from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
 from fusedlab.lab.stepping import stepper
+from fusedlab.lab.summaries import agree, dissect, memory, times
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [
+    "agree",
     "assert_solved",
     "bars",
     "bytes_moved",
     "case",
     "check",
     "code",
+    "cost",
     "curves",
     "devices",
+    "dissect",
     "exercise",
     "experiment",
     "gradients",
+    "guess",
     "inductor_calls",
     "kernel_source",
     "matrix",
+    "memory",
     "panel",
+    "points",
     "predict",
     "require",
     "same_function",
@@ -43,6 +51,7 @@ __all__ = [
     "stepper",
     "table",
     "time_layers",
+    "times",
     "values",
     "verdict",
 ]

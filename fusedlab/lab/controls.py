@@ -7,6 +7,7 @@ from typing import Any
 import ipywidgets as widgets
 import torch
 
+UNDECIDED = "?"  # the label of a choice that is yet to be made
 _BUTTONS_UP_TO = 56  # characters in all the options; longer lists fold into a menu
 
 

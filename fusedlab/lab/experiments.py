@@ -1,17 +1,16 @@
 """Panels that run their function under the recorder: a verdict, then the version timeline."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusedlab.lab.blocks import Block, Verdict
-from fusedlab.lab.controls import argument, options_of
+from fusedlab.lab.blocks import Block, Content, Verdict, remark
+from fusedlab.lab.controls import UNDECIDED, argument, options_of
 from fusedlab.lab.outcomes import outcome
 from fusedlab.lab.panels import Function, Panel, labelled
-from fusedlab.lab.results import as_blocks
 
-_GUESSES = {"?": None, "right gradient": "right", "an error": "error", "wrong gradient": "wrong"}
+_OUTCOMES = {"right": "right gradient", "error": "an error", "wrong": "wrong gradient"}
 
 
 def experiment(
@@ -50,19 +49,33 @@ def case(label: str, *, reference: Function | None = None) -> Callable[[Function
     ).open()
 
 
+def guess(question: str, options: Sequence[str]) -> Callable[[Function], Panel]:
+    """Ask first, then run the function. It returns the right option, and what else to show."""
+
+    def decorate(function: Function) -> Panel:
+        def body(your_guess: str | None) -> object:
+            if your_guess is None:
+                choices = "".join(f"  ○ {option}" for option in options)
+                still = Content("", remark(f"Your guess: {choices}").picture)  # for print
+                return Verdict(f"{question} Choose, and the code runs.", None), still
+            result = function()
+            right, *shown = result if isinstance(result, tuple) else (result,)
+            is_right = your_guess == str(right)
+            reply = f"Your guess was {'right' if is_right else 'wrong'}. The answer: {right}."
+            return Verdict(reply, is_right), shown
+
+        choices = {UNDECIDED: None} | {option: option for option in options}
+        return Panel(body, {"your_guess": choices}, body).open()
+
+    return decorate
+
+
 def predict(*, reference: Function | None = None) -> Callable[[Function], Panel]:
     """Ask what the function's backward will give. It runs only after the learner has guessed."""
 
-    def decorate(function: Function) -> Panel:
-        def body(your_guess: str | None) -> list[Block]:
-            if your_guess is None:
-                choices = ", ".join(list(_GUESSES)[1:-1]) + f" or {list(_GUESSES)[-1]}"
-                return [Verdict(f"What will backward give: {choices}? Choose, and it runs.", None)]
-            result = outcome(function, reference)
-            is_right = result.kind == your_guess
-            reply = "Your guess was right." if is_right else "That is not what happens."
-            return as_blocks([reply, result.blocks])
+    def run(function: Function) -> tuple[str, list[Block]]:
+        kind, blocks = outcome(function, reference)
+        return _OUTCOMES[kind], blocks
 
-        return Panel(body, {"your_guess": _GUESSES}, function).open()
-
-    return decorate
+    ask = guess("What will backward give?", list(_OUTCOMES.values()))
+    return lambda function: ask(partial(run, function))

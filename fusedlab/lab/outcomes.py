@@ -77,6 +77,7 @@ def _against(reference: Callable[[], object], result: object) -> list[Block]:
         pairs = list(zip(_leaves(result), _leaves(reference()), strict=True))
     # A leaf that needs no gradient stops being one when it is written.
     pairs = [(leaf, twin) for leaf, twin in pairs if twin.requires_grad] or pairs
+    pairs = [pair for pair in pairs if any(each.grad is not None for each in pair)] or pairs
     checks = [(gradients(leaf.grad, twin.grad), leaf, twin) for leaf, twin in pairs]
     check, leaf, twin = next((each for each in checks if not each[0].good), checks[0])
     is_ramp = leaf.dim() == 1 and len(leaf) > 8 and bool((twin.diff() > 0).all())

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from fusedlab.lab.blocks import Block, Verdict, code
-from fusedlab.lab.controls import Control
+from fusedlab.lab.controls import UNDECIDED, Control
 from fusedlab.lab.results import as_blocks, raised
 from fusedlab.lab.screen import Screen, show_still
 from fusedlab.observe.interrupts import interrupt_safe
@@ -115,7 +115,8 @@ class Panel:
 
     def _draw(self, blocks: list[Block]) -> None:
         self._blocks = blocks or as_blocks("The function returned nothing to show.")
-        caption = ",   ".join(f"{c.widget.description} = {c.widget.value}" for c in self._shown)
+        chosen = [c for c in self._shown if c.widget.value != UNDECIDED]
+        caption = ",   ".join(f"{c.widget.description} = {c.widget.value}" for c in chosen)
         self._screen.draw(self._blocks, caption)
 
     def _mark_stale(self, _: object) -> None:
