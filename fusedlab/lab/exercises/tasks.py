@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlab.functional import relu_dropout
+from fusedlab.lab.exercises.budget import transformer_bytes
 from fusedlab.lab.exercises.checking import (
     Layer,
     close,
@@ -182,4 +183,5 @@ CHECKS: dict[str, Check] = {
     "leaky dropout": leaky_dropout,
     "count the bytes": count_the_bytes,
     "carried state": carried_state,
+    "transformer bytes": transformer_bytes,
 }
