@@ -78,7 +78,7 @@ def points(
     if limit is not None:
         drawing.add(
             Line(((_LEFT, down(limit)), (_RIGHT, down(limit))), RED, 1.5, dashed=True),
-            Text(_LEFT + 4, down(limit) - 9, f"limit: {limit:g}", 11, RED),
+            Text(_RIGHT, down(limit) + 10, f"limit: {limit:g}", 11, RED, "end"),
         )
     for number, (name, (x, y)) in enumerate(spots.items(), 1):
         colour = BLUE if limit is None or y > limit else GREEN

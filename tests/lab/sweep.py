@@ -27,14 +27,17 @@ def settings_to_try(panel):
     first = panel._settings()
     ranges = {name: choices(control.widget) for name, control in panel._controls.items()}
     every = [dict(zip(ranges, each, strict=True)) for each in itertools.product(*ranges.values())]
-    is_measuring = panel._is_long or "of the run" in panel._screen.output.value
+    is_measuring = panel._is_long or "at the peak" in panel._screen.output.value
     if len(every) <= ALL_COMBINATIONS_UP_TO and not is_measuring:
         return every
     single = [first | {n: v} for n, values in ranges.items() for v in values if v != first[n]]
-    return [*single, {name: values[-1] for name, values in ranges.items()}]
+    last = {name: values[-1] for name, values in ranges.items()}
+    return [*single, *[last] * (last not in (*single, first))]
 
 
 def move_to(panel, settings):
+    if not settings:  # it has no controls
+        return verdict_text(panel._blocks)
     for name, value in settings.items():
         panel._controls[name].widget.value = value
         assert panel._failure is None, (settings, panel._failure)
@@ -58,7 +61,8 @@ def sweep(namespace):
     stream, before, seen = torch.get_rng_state(), live_objects(), {}
     firsts = {name: (p._settings(), verdict_text(p._blocks)) for name, p in panels.items()}
     for name, panel in panels.items():
-        seen[name] = sorted({move_to(panel, settings) for settings in settings_to_try(panel)})
+        others = {move_to(panel, settings) for settings in settings_to_try(panel)}
+        seen[name] = sorted({firsts[name][1], *others})
         assert all(seen[name]), f"{name} has a setting with no verdict"
     for name, (settings, verdict) in firsts.items():
         assert move_to(panels[name], settings) == verdict, f"{name} depends on what ran before"

@@ -15,13 +15,14 @@ MOVES = {
     "00": ("fused", None, "Version error", "the gradient matches"),
     "01": ("dropout inplace", None, "Version error", "the gradient matches"),
     "02": ("write to", "input", "These save their output", "These save their input"),
-    "03": ("slope", None, "μ = 0.70", "μ = 0.65"),
-    "04": ("step", None, "Backward would raise", "as it was saved"),
-    "05": ("custom saves", "x", "2401.6", "1617.6"),
+    "03": ("slope", None, "μ = 0.75", "μ = 0.71"),
+    "04": ("step", None, "Works", "the gradient on"),
+    "05": ("activation", "ReLU", "out of place 8.0", "out of place 5.0"),
     "06": ("step too early", None, "Silently wrong", "the gradient matches"),
     "07": ("bool not", None, "bool tensor", "the gradient matches"),
     "08": ("layer", "fused", "Eager moves", "Fused moves"),
-    "09": ("repair", "none", "the gradient matches", "Version error"),
+    "09": ("activation", "GELU", "stock 6.5", "fused 4.6"),
+    "11": ("your guess", "weights", "Choose", "The answer: held activations"),
 }
 TEACHERS_CELLS = [
     "import time\nfrom fusedlab import lab",

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 
 from tests.lab.course import FOLDER, LESSONS, outputs, read, verdicts
 
-WORKS, MATCHES = "Works", "Works, and the gradient matches"
+MATCHES = "Works, and the gradient matches"
 WRONG = "No error. The gradient is wrong"
 
 
@@ -22,17 +22,17 @@ CASES = {
     "01": {"A1": version_error(2, 1), "A9": MATCHES, "Fused": MATCHES},
     "02": {
         "B1": version_error(2, 1),
-        "B1, dropout out of place": WORKS,
+        "B1, dropout out of place": MATCHES,
         "B2": version_error(2, 1),
-        "B2, anomaly mode": "The tensor is float16, and the trace names only relu",
+        "B2, anomaly mode": "It is float16, and the trace names relu\\.$",
         "B3": MATCHES,
-        "B4, ReLU alone": WORKS,
-        "B4, ReLU then dropout": WORKS,
-        "B4, ReLU then + 1": WORKS,
+        "B4, ReLU alone": MATCHES,
+        "B4, ReLU then dropout": MATCHES,
+        "B4, ReLU then + 1": MATCHES,
         "B5, ReLU then add_": version_error(1, 0),
         "B5, ReLU then dropout in place": version_error(1, 0),
         "B6, exp then mul_": "Version error: .* ExpBackward0",
-        "B7, off in forward only": WORKS,
+        "B7, off in forward only": MATCHES,
         "B7, on in forward only": version_error(),
     },
     "03": {
@@ -40,10 +40,10 @@ CASES = {
         "C2": "Forbidden write: .* a view of a leaf",
         "C3": version_error(),
         "C4": MATCHES,
-        "C5, x = linear(x)": WORKS,
+        "C5, x = linear(x)": MATCHES,
         "C5, x += 1": version_error(),
         "C6": MATCHES,
-        "C7": "All three give the same values and the same gradients",
+        "C7": "All 3 give the same results",
     },
     "04": {
         "D1": MATCHES,
@@ -54,40 +54,52 @@ CASES = {
     },
     "05": {
         "E1": r".* 819\.[56] / 835\.[56] MiB",
-        "E2": r".* 2401\.6 / 2417\.6 MiB",
+        "E1, then": r".* 819\.[56] / 1619\.[56] MiB",
+        **dict.fromkeys(["E2", "E2, then"], r".* 2401\.6 / 2417\.6 MiB"),
         "E3": r".* 817\.6 / 833\.6 MiB",
+        "E3, then": r".* 817\.6 / 1617\.6 MiB",
         "E4, as posted": "Error on line .* not tuple",
         "E4, unpacked": WRONG,
         "E4, mended": MATCHES,
-        "E5, save sin(2x), an estimated 1617.6 / 1633.6 MiB": WRONG,
-        "E6, save x, an estimated 1617.6 / 1633.6 MiB": MATCHES,
-        "E7": r".* 50 at 64\.0 MiB, with 0 bytes held",
+        **dict.fromkeys(["E5, memory", "E6, memory"], r".* 1617\.6 / 1633\.6 MiB"),
+        "E5, gradient": WRONG,
+        "E6, gradient": MATCHES,
+        **dict.fromkeys(["E7, 5 blocks", "E7, 50 blocks"], r".* 64\.0 / 64\.0 MiB"),
     },
     "06": {
         "A2, ReLU": "Right by luck",
         "A2, sigmoid": "Silently wrong: .* The gradient is wrong",
         **dict.fromkeys(
             [".data", "NumPy", "saved-tensor hook", "checkpoint", "Fused optimizer"],
-            r"Silently wrong: .* on line \d+ changed .* The gradient is wrong",
+            r"Silently wrong: .* on line \d+ of cell \[\d+\] changed .* The gradient is wrong",
         ),
     },
     "07": {
         "A3": "Error on line .* bool tensor",
         "A4": "Silently wrong: .* no mark_dirty. The gradient is wrong",
-        "A4, on a leaf": "No error, and 8 of 8 weights changed",
-        "A5": WRONG,
-        "A6": "The output is a copy",
-        "A6, mended": "The output is the input",
+        "A4, on a leaf": "8 of 8 weights changed",
+        "A5": "Silently wrong: .* The gradient is wrong",
+        "A6": "The output is the input: False",
+        "A6, mended": "The output is the input: True",
         "A7": "Forbidden write: .* a leaf that requires grad",
         **dict.fromkeys(["A3, mended", "A4, mended", "A5, mended"], MATCHES),
     },
     "08": {
-        "A8, TorchScript": "The random draw is not fused",
-        "A8, torch.compile": "It saves torch.bool, torch.bool",
-        "A8, in place": r"The only write that is left: copy_\.",
-        "A8, Inductor": r".* in one kernel. The convolution is a call|Skipped: .* C\+\+",
-        "D7": r"Eager moves 56\.0 bytes an element, 3\.50× the floor",
+        "A8, TorchScript": "The random draw is fused: False",
+        "A8, torch.compile": r"It saves \[torch.bool, torch.bool\]",
+        "A8, in place": r"The writes that are left: \['copy_.default'\]",
+        "D7": r"Eager moves 56\.0 bytes an element",
+        "D7, the floor": r"Floor moves 16\.0 bytes an element",
     },
+}
+# Over all its settings, each of these panels gives one verdict for each pattern, and no other.
+PANELS = {
+    "03": {"relaxation": ["covers ReLU: True"]},
+    "05": {"by_hand": ["✓ By hand"], "guess": ["Choose", "right. The answer: no less", "wrong"]},
+    "06": {"training": ["5 of 5 nets lose", "0 of 5 nets lose"]},
+    "08": {"inductor": [r"share a kernel: True|Skipped: .* C\+\+"]},
+    "09": {"repaired_gan": [MATCHES, WRONG, "Version error"]},
+    "11": {"combine": ["It fits", "does not fit"], "segment_curve": ["12 segments"]},
 }
 SWEEP = f"""
 import sys
@@ -109,6 +121,9 @@ def test_outcomes_and_every_control(name):
     assert not [output for output in outputs(notebook) if output.get("name") == "stderr"]
     seen = ast.literal_eval(notebook.cells[-1].outputs[-1].text)
     print(seen)
+    for panel, patterns in PANELS.get(name[:2], {}).items():
+        assert all(re.search("|".join(patterns), verdict) for verdict in seen[panel]), seen[panel]
+        assert all(re.search(pattern, "\n".join(seen[panel])) for pattern in patterns), seen[panel]
     # Only these two panels show an error that is not about a write.
     for panel in seen.keys() - {"posted", "repairs", "peak MB"}:
         assert not [verdict for verdict in seen[panel] if re.search("Error|raised \\w", verdict)]
@@ -127,9 +142,10 @@ def test_reads_well_with_no_kernel(name):
     assert not re.search(r"VBox|widget-view|widget-state|ipykernel_\d|/tmp/|/home/|site-pack", text)
     assert str(FOLDER.parent) not in text
     for cell in notebook.cells:
-        if re.search(r"@lab\.(panel|experiment|stepper|case|predict)", cell.source):
+        if re.search(r"@lab\.(panel|experiment|stepper|case|predict|guess)", cell.source):
             data = cell.outputs[0].data
             assert data["image/png"]
             assert re.match("[✓✗•] ", data["text/plain"])
+        assert not re.search(r"^#+ [A-E]\d", cell.source, re.M)  # a heading names an idea
         for link in re.findall(r"\]\((\w+\.ipynb)\)", cell.source):
             assert link in LESSONS

@@ -65,7 +65,9 @@ def test_the_device_control_appears_with_cuda(monkeypatch, has_cuda):
     assert len(panel._screen.controls.children) == has_cuda
 
 
-@pytest.mark.parametrize(("guess", "reply"), [("an error", "was right"), ("right gradient", "was wrong")])
+@pytest.mark.parametrize(
+    ("guess", "reply"), [("an error", "was right"), ("right gradient", "was wrong")]
+)
 def test_a_prediction_runs_only_after_the_guess(guess, reply):
     runs = []
 
