@@ -39,7 +39,7 @@ class _Picture:
     ) -> None:
         self._graph, self._before, self._flows, self._running = graph, before, flows, running
         self._drawing = Drawing(0, 0, "The graph: " + ", ".join(n.name for n in graph.nodes))
-        self._spans: dict[int, tuple[float, float]] = {}  # each node's top and bottom
+        self._spans: dict[int | None, tuple[float, float]] = {}  # each node's top and bottom
         self._pointers: list[tuple[Saved, float]] = []
 
     def draw(self) -> Drawing:
@@ -107,7 +107,6 @@ class _Picture:
             top = self._spans[node.number][0]
             colour = PURPLE if node.number == self._running else GREY
             for target in dict.fromkeys(each for each in node.earlier if each in self._spans):
-                assert target is not None
                 end, distance = self._spans[target][1], at - order.index(target)
                 if distance == 1:
                     points = [(_NODE_LEFT + 30.0, top), (_NODE_LEFT + 30.0, end + 1)]
