@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from fusedlab.memory.books import Books
 from fusedlab.memory.data import Part
-from fusedlab.observe import internals
+from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import tensors_in
 from fusedlab.observe.places import running_modules
 
@@ -25,12 +25,12 @@ class Owners:
         if block and isinstance(internals.base_of(tensor), nn.Parameter):
             block.part, block.is_parameter = Part.WEIGHTS, True
             self._see_model()
-        if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self._trained:
+        if tensor.requires_grad and graph.is_leaf(tensor) and id(tensor) not in self._trained:
             self._trained[id(tensor)] = tensor
             self.assign(tensors_in(tensor.grad), Part.GRADIENTS)
 
     def after_backward(self, result: object) -> None:
-        gradients = [tensor.grad for tensor in self._trained.values() if tensor.is_leaf]
+        gradients = [tensor.grad for tensor in self._trained.values() if graph.is_leaf(tensor)]
         self.assign(tensors_in((gradients, result)), Part.GRADIENTS)
 
     def after_step(self, optimizer: Optimizer) -> None:

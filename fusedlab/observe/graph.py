@@ -28,6 +28,13 @@ def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
     return nodes
 
 
+def is_leaf(tensor: Tensor) -> bool:
+    try:
+        return tensor.is_leaf
+    except RuntimeError:  # a view made under no_grad, whose base has been written since
+        return False
+
+
 def unvisited(roots: list[Node], mark: object) -> Iterator[Node]:
     """Each node behind the roots, once in its life. Nodes take no weak reference, but a mark."""
     while roots:

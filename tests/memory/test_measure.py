@@ -324,3 +324,17 @@ def test_comparison_shows_names_as_text():
     } <= texts
     with pytest.raises(TypeError, match="dict from names"):
         fusedlab.compare([report])
+
+
+def test_a_function_may_write_through_the_views_of_its_input():
+    class Halves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            a, b = x.chunk(2)
+            b += a.add_(1).sin()
+            ctx.mark_dirty(x)
+            ctx.save_for_backward(x)
+            return x
+
+    x = torch.ones(8, requires_grad=True)
+    assert fusedlab.measure(lambda: Halves.apply(x.clone())).saved_bytes == x.nbytes
