@@ -3,6 +3,13 @@ BIN := .venv/bin
 GPU_TESTS := tests/ops tests/memory tests/recompute tests/rewrite \
 	$(addprefix tests/faults/,test_faults.py test_no_false_alarm.py test_cases_on_cuda.py)
 
+# The tests need nbgrader, and `make lab` shares their environment, but not nbgrader's menus.
+define HIDE_NBGRADER
+$(BIN)/jupyter labextension disable --level=sys_prefix @jupyter/nbgrader @jupyter-notebook/lab-extension
+$(BIN)/jupyter server extension disable --sys-prefix \
+	$(addprefix nbgrader.server_extensions.,formgrader validate_assignment assignment_list course_list)
+endef
+
 .PHONY: lab test lint notebooks gpu
 
 lab: .venv/has-lab
@@ -14,6 +21,7 @@ test: .venv/has-test
 	$(BIN)/pytest -q --nbval notebooks
 
 notebooks: .venv/has-test
+	$(BIN)/python tools/derive_puzzles.py
 	$(BIN)/python tools/refresh_notebooks.py
 	$(BIN)/python tools/draw_readme_picture.py
 
@@ -35,4 +43,5 @@ $(BIN)/python:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -c constraints.txt -e '.[lab,$*]'
+	$(if $(filter test,$*),$(HIDE_NBGRADER))
 	touch $@

@@ -47,10 +47,15 @@ def test_the_ops_and_commands_need_no_extra(installed, tmp_path):
 import torch
 assert "<b>" in fusedlab.measure(torch.ones, 9)._repr_html_()
 main(["lessons", "course"])
+main(["assignment", "homework"])
 sys.exit(main(["explain", "--html", "page.html", "train.py"]))"""
     result = without_the_lab_extra(code, installed, tmp_path)
     assert (result.returncode, "Version error: add_ on line 4" in result.stderr) == (1, True)
     assert sorted(path.name for path in (tmp_path / "course").iterdir()) == LESSONS
+    assert not [
+        path for path in (tmp_path / "course").iterdir() if b"SOLUTION" in path.read_bytes()
+    ]
+    assert b"SOLUTION" in (tmp_path / "homework/source/puzzles/puzzles.ipynb").read_bytes()
     assert (installed / "fusedlab/py.typed").exists()
 
 
@@ -77,7 +82,7 @@ def test_lessons_never_overwrites_a_learners_work(tmp_path, capsys):
     main(["lessons", str(folder)])
     assert (folder / LESSONS[0]).read_text() == "my notes"
     assert (folder / LESSONS[1]).read_bytes() == (FOLDER / LESSONS[1]).read_bytes()
-    assert "1 copied, 9 already there" in capsys.readouterr().out
+    assert f"1 copied, {len(LESSONS) - 1} already there" in capsys.readouterr().out
 
 
 def test_lessons_refuses_a_file_for_a_folder(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""`fusedlab lessons` copies the notebooks out of the package, and `fusedlab lab` opens them too."""
+"""Copy the lessons or the assignment out of the package. `fusedlab lab` opens the lessons too."""
 
 import argparse
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 _LAB_EXTRA = ("jupyterlab", "ipywidgets", "matplotlib", "sklearn")
+_ASSIGNMENT = ("nbgrader_config.py", "source/puzzles/puzzles.ipynb")
 
 
 def register(subparsers: Any) -> None:
@@ -22,20 +23,23 @@ def register(subparsers: Any) -> None:
     parser.add_argument("flags", nargs=argparse.REMAINDER, help="after DIR: flags for JupyterLab")
     parser.set_defaults(run=run_lab, parser=parser)
 
+    parser = subparsers.add_parser(
+        "assignment",
+        help="for instructors: copy the puzzles, with solutions, as an nbgrader course",
+    )
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.set_defaults(run=run_assignment, parser=parser)
+
 
 def run_lessons(arguments: argparse.Namespace) -> int:
-    folder, lessons = arguments.folder, _lessons()
-    new = [lesson for lesson in lessons if not os.path.lexists(folder / lesson.name)]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for lesson in new:
-            with (folder / lesson.name).open("xb") as copy:
-                copy.write(lesson.read_bytes())
-    except OSError as error:
-        cause = "it is not a folder" if folder.is_file() else error.strerror
-        arguments.parser.error(f"cannot copy the lessons to {folder}: {cause}")
-    kept = len(lessons) - len(new)
-    print(f"Lessons in {folder}: {len(new)} copied, {kept} already there and left as they were.")
+    _copy("lessons", _shipped("notebooks"), _lessons(), arguments)
+    return 0
+
+
+def run_assignment(arguments: argparse.Namespace) -> int:
+    home = _shipped("assignment")
+    _copy("assignment", home, [home / name for name in _ASSIGNMENT], arguments)
+    print("It holds the solutions. In that folder, run: nbgrader generate_assignment puzzles")
     return 0
 
 
@@ -52,11 +56,31 @@ def run_lab(arguments: argparse.Namespace) -> int:
             continue
 
 
+def _copy(what: str, home: Path, files: list[Path], arguments: argparse.Namespace) -> None:
+    folder = arguments.folder
+    targets = {file: folder / file.relative_to(home) for file in files}
+    new = {file: target for file, target in targets.items() if not os.path.lexists(target)}
+    try:
+        for target in new.values():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        for file, target in new.items():
+            with target.open("xb") as copy:
+                copy.write(file.read_bytes())
+    except OSError as error:
+        cause = "it is not a folder" if folder.is_file() else error.strerror
+        arguments.parser.error(f"cannot copy the {what} to {folder}: {cause}")
+    counts = f"{len(new)} copied, {len(files) - len(new)} already there and left as they were"
+    print(f"{what.capitalize()} in {folder}: {counts}.")
+
+
 def _lessons() -> list[Path]:
-    """A wheel has them inside the package, and a clone beside it."""
+    return sorted(_shipped("notebooks").glob("[0-9][0-9]_*.ipynb"))
+
+
+def _shipped(folder: str) -> Path:
+    """A wheel has it inside the package, and a clone beside it."""
     package = Path(__file__).parents[1]
-    home = package if (package / "notebooks").is_dir() else package.parent
-    return sorted(home.glob("notebooks/[0-9][0-9]_*.ipynb"))
+    return package / folder if (package / folder).is_dir() else package.parent / folder
 
 
 def with_line_numbers() -> dict[str, str]:

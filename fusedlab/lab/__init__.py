@@ -11,7 +11,7 @@ from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
 from fusedlab.lab.costs import cost
-from fusedlab.lab.exercises import assert_solved, check, exercise
+from fusedlab.lab.exercises import assert_solved, check, exercise, score
 from fusedlab.lab.exercises.checking import same_function
 from fusedlab.lab.exercises.grading import require
 from fusedlab.lab.experiments import case, experiment, guess, predict
@@ -47,6 +47,7 @@ __all__ = [
     "predict",
     "require",
     "same_function",
+    "score",
     "show",
     "stepper",
     "table",

@@ -48,7 +48,11 @@ def run_cell(source, namespace):
 
 
 def graded(source, namespace=None):
-    """The verdict that the cell's own decorator gives, once the cell has run."""
+    return grade(*submitted(source, namespace))
+
+
+def submitted(source, namespace=None):
+    """Run the cell, and return the name and the answer that its own decorator was given."""
     namespace, asked = namespace or imports(), []
 
     def exercise(name):
@@ -56,5 +60,5 @@ def graded(source, namespace=None):
 
     namespace["lab"] = SimpleNamespace(exercise=exercise)
     run_cell(source, namespace)
-    ((name, answer),) = asked
-    return grade(name, answer)
+    (submission,) = asked
+    return submission

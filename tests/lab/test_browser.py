@@ -47,7 +47,7 @@ def server(tmp_path_factory):
         yield address
 
 
-@pytest.mark.parametrize("name", LESSONS)
+@pytest.mark.parametrize("name", [name for name in LESSONS if name[:2] not in ("10", "12")])
 def test_a_control_changes_the_verdict(server, name):
     label, option, before, after = MOVES[name[:2]]
     with lesson_after_run_all(server, name) as page:
@@ -66,6 +66,23 @@ def test_a_control_changes_the_verdict(server, name):
         expect(verdict).to_contain_text(after, timeout=60_000)
         assert page.locator("[data-mime-type$='stderr']").count() == 0
         assert page.locator(".jp-OutputArea").get_by_text("model not found").count() == 0
+
+
+def test_a_puzzle_answers_an_edit_and_the_score_follows(server):
+    with lesson_after_run_all(server, "12_puzzles.ipynb") as page:
+        score = page.locator(".fusedlab-verdict", has_text="of 40 points")
+        expect(score).to_contain_text("0 of 40", timeout=60_000)
+        cell = page.locator(".jp-CodeCell", has_text="def twice_plus_one")
+        editor, verdict = cell.locator(".cm-content"), cell.locator(".fusedlab-verdict")
+        start = '@lab.exercise("no new tensor")\ndef twice_plus_one(x):\n    return '
+        typo = re.compile(r"x.mull_\(2\) \(line 3 of cell \[\d+\]\) raised AttributeError")
+        for line, reply in (("x.mull_(2)", typo), ("x.mul_(2).add_(1)", "Solved")):
+            editor.fill(start + line)
+            editor.press("Control+Enter")
+            expect(verdict).to_contain_text(reply, timeout=60_000)
+        command(page, "notebook:run-all-below")
+        expect(score).to_contain_text("1 of 40", timeout=60_000)
+        assert page.locator(".lm-MenuBar-item", has_text="Nbgrader").count() == 0
 
 
 def test_a_panel_survives_the_stop_button_a_narrow_window_a_restart_and_a_second_visit(server):

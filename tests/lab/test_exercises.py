@@ -72,7 +72,7 @@ EDITS = [
     ("softplus", "from `exp` and `log`", WRITES, "return F.softplus(x)"),
     ("softplus", "from `exp` and `log`", WRITES, "return torch.logaddexp(x, torch.tensor(0.0))"),
     ("softplus", "from `exp` and `log`", WRITES, "return -F.logsigmoid(-x)"),
-    ("softplus", "new tensors", WRITES, "return F.softplus(y.log())"),
+    ("softplus", "from `exp` and `log`", WRITES, "return F.softplus(y.log())"),
     ("softplus", "Version error", WRITES, "y += 1; return y.log()"),
     ("softplus", "Version error", "y = y + 1", "y.detach().add_(1)"),
     ("softplus", "Silently wrong", WRITES, "y.data += 1; return y.log()"),

@@ -1,17 +1,20 @@
 """Exercises that check themselves: the course's own, and those that a teacher adds."""
 
+import contextlib
+import io
 from collections.abc import Callable
 from typing import TypeVar
 
 from fusedlab.lab.blocks import Verdict
-from fusedlab.lab.exercises import tasks
+from fusedlab.lab.exercises import engine, puzzles, tasks
 from fusedlab.lab.exercises.grading import Check, review
 from fusedlab.lab.panels import show
 
 Answer = TypeVar("Answer")
 
-_COURSE = tasks.CHECKS
+_COURSE = tasks.CHECKS | engine.CHECKS | puzzles.CHECKS
 _added: dict[str, Check] = {}
+_solved: set[str] = set()
 
 
 def check(name: str) -> Callable[[Check], Check]:
@@ -33,15 +36,29 @@ def exercise(name: str) -> Callable[[Answer], Answer]:
     its_check = _check_of(name)
 
     def decorate(answer: Answer) -> Answer:
-        show(*review(its_check, answer))
+        _solved.discard(name)
+        result = review(its_check, answer)
+        if result.verdict.good:
+            _solved.add(name)
+        show(*result)
         return answer
 
     return decorate
 
 
+def score() -> None:
+    """Show the points for the puzzles, as each one's cell was when it last ran."""
+    left = [name for name in puzzles.POINTS if name not in _solved]
+    total = sum(puzzles.POINTS.values())
+    points = total - sum(puzzles.POINTS[name] for name in left)
+    text = f"{points} of {total} points." + (f" Next: {left[0]}." if left else "")
+    show(Verdict(text, None if left else True))
+
+
 def assert_solved(name: str, answer: object) -> None:
     """For a grader's test cell: raise AssertionError, with the hint, unless the answer is right."""
-    verdict = grade(name, answer)
+    with contextlib.redirect_stderr(io.StringIO()):  # nbgrader takes a mere warning for a failure
+        verdict = grade(name, answer)
     if not verdict.good:
         raise AssertionError(verdict.text)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlab.faults.display.graph import draw_graph
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.explain import explain
 from fusedlab.lab.blocks import values
@@ -13,6 +14,7 @@ from fusedlab.lab.exercises.grading import CannotTell, Miss, require
 
 Layer = Callable[..., Any]
 
+_SHAPES = ((6,), (8, 16))
 UNSEEN_BY_AUTOGRAD = (
     "The values are right and nothing is raised, but the gradient is wrong. Autograd does not see "
     "what is done through `.data` or `detach`, or under `no_grad`."
@@ -26,7 +28,7 @@ def close(got: Tensor | None, right: Tensor) -> bool:
 def require_close(got: Tensor | None, right: Tensor, hint: str) -> None:
     """The picture starts at the first value that differs."""
     if got is None or got.shape != right.shape:
-        raise Miss(hint)
+        raise Miss(hint, values({"right": right}))
     if wrong := (~_agree(got, right)).flatten().nonzero().tolist():
         start = wrong[0][0] if right.numel() > 8 else 0
         raise Miss(hint, values({"yours": got.flatten()[start:], "right": right.flatten()[start:]}))
@@ -50,7 +52,10 @@ def without_faults(run: Callable[[], object]) -> None:
     report = explain(run)
     if report.findings:
         finding = report.findings[0]
-        raise Miss(f"{report.verdict} {finding.why}", draw_timeline(report.timeline, finding))
+        picture = (
+            draw_graph(finding.graph) if finding.graph else draw_timeline(report.timeline, finding)
+        )
+        raise Miss(f"{report.verdict} {finding.why}", picture)
     if report.error is not None:
         raise report.error
     if report.blind_spots:
@@ -71,7 +76,7 @@ def weights_like(output: Tensor) -> Tensor:
 def same_function(
     answer: Layer,
     reference: Layer,
-    shapes: Sequence[Sequence[int]] = ((6,), (8, 16)),
+    shapes: Sequence[Sequence[int]] = _SHAPES,
     wrong_gradient: str = UNSEEN_BY_AUTOGRAD,
 ) -> None:
     """Require the reference's values and gradient on random inputs, with no in-place fault."""
@@ -107,4 +112,25 @@ def leaves_input_alone(answer: Layer, shape: Sequence[int] = (8, 16)) -> None:
 def works_in_place(answer: Layer, x: Tensor, hint: str) -> None:
     _, x = writable(x)
     memory = x.untyped_storage()
-    require(answer(x).data_ptr() == x.data_ptr() == memory.data_ptr(), hint)
+    y = answer(x)
+    is_in_place = y.data_ptr() == x.data_ptr() == memory.data_ptr()
+    require(is_in_place, hint, values({"the result": y, "x afterwards": x}))
+
+
+def same_function_in_place(
+    answer: Layer,
+    reference: Layer,
+    shapes: Sequence[Sequence[int]] = _SHAPES,
+    wrong_gradient: str = UNSEEN_BY_AUTOGRAD,
+) -> None:
+    """The caller may go on with the result or with x, so both must be right."""
+
+    def x_afterwards(x: Tensor) -> Tensor:
+        answer(x)
+        return x
+
+    same_function(answer, reference, shapes, wrong_gradient)
+    hint = "The result is a copy. Write into x, and return x."
+    works_in_place(answer, torch.randn(tuple(shapes[0])), hint)
+    hint = "The result is right, but x's own gradient is not. A Function calls `ctx.mark_dirty(x)`."
+    same_function(x_afterwards, reference, shapes[:1], hint)

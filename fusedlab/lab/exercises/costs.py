@@ -12,34 +12,45 @@ from fusedlab.draw.charts import bars
 from fusedlab.lab.exercises.checking import Layer, writable
 from fusedlab.lab.exercises.grading import CannotTell, require
 from fusedlab.memory.measure import MemoryReport, measure
-from fusedlab.observe import graph
 from fusedlab.observe.calls import op_name, tensors_in
 
 _SHAPE = (512, 1024)
 _SLACK = 0.25  # bits an element: 16 KiB for seeds, scalars and Python's own objects
 
 
-class Forward(TorchFunctionMode):
-    """One forward pass of a layer: the names of its calls and nodes, and its new tensors' sizes."""
+class Calls(TorchFunctionMode):
+    """The names of a block's calls into PyTorch, and the sizes of the tensors that they make."""
 
-    def __init__(self, layer: Layer, shape: Sequence[int]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.calls: list[str] = []
+        self.names: list[str] = []
         self.new_sizes: list[int] = []
-        _, x = writable(torch.randn(tuple(shape)))
-        with self:
-            output = layer(x)
-        nodes = graph.unvisited(graph.nodes_of([output]), object())
-        self.nodes = {graph.node_name(node) for node in nodes}
+
+    def include(self, name: str) -> bool:
+        """In place or not."""
+        return name in self.names or f"{name}_" in self.names
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if name := op_name(func):
-            self.calls.append(name)
+            self.names.append(name)
             given = set(map(_address, tensors_in((args, kwargs))))
             new = (t for t in tensors_in(result) if _address(t) not in given)
             self.new_sizes += [t.numel() for t in new if t.dim()]
         return result
+
+
+def calls_of(layer: Layer, shape: Sequence[int]) -> Calls:
+    _, x = writable(torch.randn(tuple(shape)))
+    with Calls() as calls:
+        layer(x)
+    return calls
+
+
+def makes_at_most(layer: Layer, shape: Sequence[int], elements: int, hint: str) -> None:
+    made = sum(calls_of(layer, shape).new_sizes)
+    chart = bars({"yours": made, "allowed": elements}, "new elements")
+    require(made <= elements, f"It is right, but {hint}", f"For x of shape {tuple(shape)}:", chart)
 
 
 def _address(tensor: Tensor) -> int:

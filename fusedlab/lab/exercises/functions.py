@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedlab.lab.blocks import values
 from fusedlab.lab.exercises.checking import (
     Layer,
-    close,
     require_close,
     require_tensor,
     weights_like,
     without_faults,
     writable,
 )
-from fusedlab.lab.exercises.grading import Miss, require
+from fusedlab.lab.exercises.grading import require
 
 SHAPE = (128, 256)
-_CHANCE = 0.025  # over 6 standard deviations of a share, among half of SHAPE's elements
+CHANCE = 0.025  # over 6 standard deviations of a share, among half of SHAPE's elements
 
 
 def apply_of(answer: Any) -> Layer:
@@ -26,18 +26,18 @@ def apply_of(answer: Any) -> Layer:
     return answer.apply
 
 
-def activation_then_dropout(layer: Layer, activation: Layer, p: float, values: Tensor) -> None:
+def activation_then_dropout(layer: Layer, activation: Layer, p: float, inputs: Tensor) -> None:
     """The mask is read from the output, so any way of drawing it will do."""
-    leaf, x = writable(values)
+    leaf, x = writable(inputs)
     y = layer(x)
-    require_tensor(y, values.shape)
-    twin = values.clone().requires_grad_()
+    require_tensor(y, inputs.shape)
+    twin = inputs.clone().requires_grad_()
     activated, kept = activation(twin), y.detach() != 0
     require(not kept[activated == 0].any(), "Negative inputs must come out as 0.")
     for sign, side in {"positive": activated > 0, "negative": activated < 0}.items():
-        dropped = _share(~kept[side]) if side.any() else p
+        dropped = share(~kept[side]) if side.any() else p
         hint = f"With p = {p}, it drops about {dropped:.0%} of the {sign} values."
-        require(abs(dropped - p) < _CHANCE, hint)
+        require(abs(dropped - p) < CHANCE, hint)
     right = activated * kept / (1 - p)
     require_close(y, right, "A kept value must be the activation's result, times 1 / (1 − p).")
     y.backward(weights_like(y))
@@ -46,56 +46,53 @@ def activation_then_dropout(layer: Layer, activation: Layer, p: float, values: T
 
 
 def draws_anew(layer: Layer, p: float) -> None:
-    """Two independent draws both drop with chance p²."""
-
-    def independent(one: Tensor, other: Tensor) -> bool:
-        return abs(_share(one & other) - p * p) < _CHANCE
-
-    first, *later = (layer(writable(torch.rand(SHAPE) + 1)[1]) == 0 for _ in range(3))
-    require(all(independent(first, mask) for mask in later), "Draw a new mask in each call.")
-    neighbours = (first.roll(step, dim) for dim in (0, 1) for step in (1, 2, 4))
-    require(all(independent(first, mask) for mask in neighbours), "Draw for each element alone.")
+    """A hit, with chance p, leaves a positive input at 0 or below. Two draws both hit with p²."""
+    first, *later = (layer(writable(torch.rand(SHAPE) + 1)[1]) <= 0 for _ in range(3))
+    neighbours = [first.roll(step, dim) for dim in (0, 1) for step in (1, 2, 4)]
+    rules = {"Draw a new mask in each call.": later, "Draw for each element alone.": neighbours}
+    for hint, others in rules.items():
+        for other in others:
+            picture = values({"one draw": first, "another": other})
+            require(abs(share(first & other) - p * p) < CHANCE, hint, picture)
 
 
 def behaves_like_a_builtin(layer: Layer, other: Layer | None = None) -> None:
     """What a larger graph asks of a backward that is right alone. `other` has other settings."""
-    values, incoming = torch.randn(SHAPE), weights_like(torch.empty(SHAPE))
+    inputs, incoming = torch.randn(SHAPE), weights_like(torch.empty(SHAPE))
 
     def forward() -> tuple[Tensor, Tensor]:
-        leaf, x = writable(values)
+        leaf, x = writable(inputs)
         return leaf, layer(x)
 
     def backward(leaf: Tensor, y: Tensor) -> Tensor:
         shared = incoming.clone()
         (grad,) = torch.autograd.grad(y, leaf, shared, retain_graph=True)
         hint = "Backward wrote into the incoming gradient, which another branch may share."
-        require(torch.equal(shared, incoming), hint)
+        require_close(shared, incoming, hint)
         return grad.clone()
-
-    def still_gives(right: Tensor, leaf: Tensor, y: Tensor) -> bool | None:
-        """None if PyTorch's version check refuses."""
-        try:
-            return close(backward(leaf, y), right)
-        except RuntimeError as error:
-            if "modified by an inplace operation" not in str(error):
-                raise
-            return None
 
     leaf, y = forward()
     right = backward(leaf, y)
-    if not still_gives(right, leaf, y):
-        raise Miss("A second backward fails or differs. Leave what forward saved as it is.")
-    (other or layer)(writable(-values)[1])
-    if not still_gives(right, leaf, y):
-        raise Miss("A later call spoils this call's backward. Keep each call's state on its `ctx`.")
+
+    def still_right(hint: str, may_refuse: bool = False) -> None:
+        try:
+            require_close(backward(leaf, y), right, hint)
+        except RuntimeError as error:
+            if "modified by an inplace operation" not in str(error):
+                raise
+            require(may_refuse, hint, "PyTorch's version check raised.")
+
+    still_right("A second backward fails or differs. Leave what forward saved as it is.")
+    (other or layer)(writable(-inputs)[1])
+    still_right("A later call spoils this call's backward. Keep each call's state on its `ctx`.")
     y.detach().neg_()
-    if still_gives(right, leaf, y) is False:
-        raise Miss(
-            "A later write to the output makes the gradient wrong, with no error. "
-            "Keep tensors with `ctx.save_for_backward`, which checks their versions."
-        )
+    still_right(
+        "A later write to the output makes the gradient wrong, with no error. "
+        "Keep tensors with `ctx.save_for_backward`, which checks their versions.",
+        may_refuse=True,
+    )
     without_faults(lambda: backward(*forward()))
 
 
-def _share(mask: Tensor) -> float:
+def share(mask: Tensor) -> float:
     return float(mask.float().mean())

@@ -27,8 +27,19 @@ class CannotTell(Exception):
 
 
 class Review(NamedTuple):
+    """A check may return one, to say more about a right answer than that it is right."""
+
     verdict: Verdict
     pictures: tuple[object, ...] = ()
+
+
+def solved(remark: str = "your answer passes every check.", *pictures: object) -> Review:
+    return Review(Verdict(f"Solved: {remark}", True), pictures)
+
+
+def is_blank(error: BaseException) -> bool:
+    """PyTorch raises NotImplementedError too, but always with a message."""
+    return isinstance(error, NotImplementedError) and not error.args
 
 
 def require(condition: object, hint: str, *pictures: object) -> None:
@@ -50,15 +61,17 @@ def review(check: Check, answer: object) -> Review:
         return Review(Verdict(f"Cannot tell. {reason}", None))
     except Exception as error:
         return Review(_raised(error))
+    if isinstance(returned, Review):
+        return returned
     if returned is not None:  # a False, a hint or a generator that never ran must not earn a tick
         raise TypeError(
             "a check returns nothing: state each rule with lab.require(condition, hint)"
         )
-    return Review(Verdict("Solved: your answer passes every check.", True))
+    return solved()
 
 
 def _raised(error: Exception) -> Verdict:
-    if isinstance(error, NotImplementedError) and not error.args:
+    if is_blank(error):
         return Verdict("Your turn: put your code in place of `raise NotImplementedError`.", None)
     message = str(error).strip().partition("\n")[0]
     what = f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -19,11 +19,12 @@ from fusedlab.lab.exercises.checking import (
     require_close,
     require_tensor,
     same_function,
+    same_function_in_place,
     without_faults,
     works_in_place,
     writable,
 )
-from fusedlab.lab.exercises.costs import Forward, holds_at_most
+from fusedlab.lab.exercises.costs import calls_of, holds_at_most
 from fusedlab.lab.exercises.functions import (
     SHAPE,
     activation_then_dropout,
@@ -53,18 +54,21 @@ def lean_block(answer: Layer) -> None:
 def softplus(answer: Layer) -> None:
     same_function(answer, F.softplus)
     leaves_input_alone(answer)
-    forward = Forward(answer, (16,))
-    has_log = forward.nodes & {"LogBackward0", "Log1PBackward0"}
-    require("ExpBackward0" in forward.nodes and has_log, "Build it from `exp` and `log`.")
-    count = forward.new_sizes.count(16)
+    calls = calls_of(answer, (16,))
+    has_log = calls.include("log") or calls.include("log1p")
+    is_ready_made = any(map(calls.include, ("softplus", "logaddexp", "log_sigmoid")))
+    require(
+        calls.include("exp") and has_log and not is_ready_made, "Build it from `exp` and `log`."
+    )
+    count = calls.new_sizes.count(16)
     require(count <= 2, f"It is right, but makes {count} new tensors. One of the writes was safe.")
 
 
 def running_product(answer: Layer) -> None:
     same_function(answer, lambda x: x.cumprod(0), [(4, 2), (1, 2), (7, 3)])
-    calls = {name.rstrip("_") for name in Forward(answer, (4, 2)).calls}
+    calls = calls_of(answer, (4, 2))
     for name in ("cumprod", "prod", "cumsum"):
-        require(name not in calls, f"Keep a loop that multiplies rows, with no `{name}`.")
+        require(not calls.include(name), f"Keep a loop that multiplies rows, with no `{name}`.")
 
 
 def half_silu(answer: Layer) -> None:
@@ -72,13 +76,7 @@ def half_silu(answer: Layer) -> None:
         half = x.size(1) // 2
         return torch.cat([F.silu(x[:, :half]), x[:, half:]], dim=1)
 
-    def x_afterwards(x: Tensor) -> Tensor:
-        answer(x)
-        return x
-
-    same_function(answer, reference, [(2, 4), (2, 5, 3), (3, 8, 2, 2)])
-    works_in_place(answer, torch.randn(3, 4), "The result is a copy. Write into x, and return x.")
-    same_function(x_afterwards, reference, [(2, 4)])
+    same_function_in_place(answer, reference, [(2, 4), (2, 5, 3), (3, 8, 2, 2)])
 
 
 def save_less(answer: Any) -> None:

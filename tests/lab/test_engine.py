@@ -1,0 +1,152 @@
+"""Lesson 10, worked through as a learner would: each step on top of the answers before it."""
+
+import random
+
+import numpy as np
+import pytest
+
+from fusedlab.lab.exercises.engine import CHECKS, pairs
+from fusedlab.lab.exercises.engine.twin import PYTORCH, gradient, numbers, run
+from tests.lab.answers import edited, graded, printed_exercises, run_cell
+from tests.lab.course import read
+
+PRINTED = {name: pair for name, pair in printed_exercises() if name in CHECKS}
+CELLS = [cell.source for cell in read("10_build_autograd.ipynb").cells if cell.cell_type == "code"]
+GIVEN = [cell for cell in CELLS if "lab." not in cell]
+
+
+def solved_up_to(step=None):
+    """The notebook after Run All, and then the answers to the steps before this one."""
+    names = {}
+    for cell in GIVEN:
+        run_cell(cell, names)
+    for starter, _ in PRINTED.values():
+        assert not graded(starter, names).good
+    for name, (_, answer) in PRINTED.items():
+        if name == step:
+            break
+        verdict = graded(answer, names)
+        assert verdict.good, (name, verdict.text)
+    return names
+
+
+def test_the_lesson_has_each_step_in_order():
+    assert list(PRINTED) == list(CHECKS)
+
+
+@pytest.mark.parametrize("step", CHECKS)
+def test_a_starter_waits_for_its_own_code_alone(step):
+    verdict = graded(PRINTED[step][0], solved_up_to(step))
+    assert verdict.text.startswith("Not yet" if step == "version counter" else "Your turn")
+
+
+def test_a_step_names_the_earlier_one_that_it_needs():
+    verdict = graded(PRINTED["a write"][1], solved_up_to("each node once"))
+    assert (verdict.good, "needs `backward`" in verdict.text) == (None, True)
+
+
+def test_earlier_steps_stay_solved_on_the_finished_engine():
+    names = solved_up_to()
+    assert all(graded(answer, names).good for _, answer in PRINTED.values())
+
+
+@pytest.mark.parametrize("target", pairs.TARGETS)
+def test_the_finished_engine_gives_pytorchs_outcome_for_each_pair(target):
+    outcomes = pairs.outcomes(pairs.with_more_operations(solved_up_to()), target)
+    assert outcomes == pairs.outcomes(PYTORCH, target)
+    savers = {"output": ["relu", "sigmoid", "exp"], "input": ["gelu", "leaky_relu", "x * x"]}[
+        target
+    ]
+    assert [row for row in pairs.FIRST if outcomes[row, "mul_(1)"] == "error"] == savers
+    assert [row for row in pairs.FIRST if outcomes[row, ".data *= -2"] == "wrong"] == savers
+
+
+def random_program(chance):
+    """Whole tensors are a, b and c, and halves are u and v."""
+    lines = [
+        "a = add(x, x); b = exp(x); c = add(x, one); u = View(a, slice(0, 3)); v = View(c, slice(2, 5))"
+    ]
+    for _ in range(chance.randint(1, 5)):
+        kind, half = chance.choice(["abc", "uv"]), chance.choice(["slice(0, 3)", "slice(1, 6, 2)"])
+        t, p, q = chance.choices(kind, k=3)
+        lines.append(chance.choice([
+            f"{t} = add({p}, {q})", f"{t} = mul({p}, {q})", f"mul_({t}, 0.5)", f"relu_({t})",
+            f"u = View({chance.choice('abc')}, {half})", f"mul_(View({t}, slice(1, 2)), -2.0)",
+            f"mul_(detach({t}), 2.0)", f"mul_(data({t}), 2.0)",
+        ]))  # fmt: skip
+    return "; ".join([*lines, "out = add(View(add(a, add(b, c)), slice(0, 3)), add(u, v))"])
+
+
+def test_the_finished_engine_agrees_with_pytorch_on_random_programs():
+    engine, chance, refused = solved_up_to(), random.Random(0), 0
+    for program in (random_program(chance) for _ in range(400)):
+        yours, theirs = run(program, engine), run(program, PYTORCH)
+        assert np.allclose(numbers(yours["out"]), numbers(theirs["out"])), program
+        got, right = gradient(yours), gradient(theirs)
+        assert got is right if got is None or right is None else np.allclose(got, right), program
+        refused += right is None
+    assert 40 < refused < 360
+
+
+WAIT = "waiting[earlier] = waiting.get(earlier, 0) + passed"
+MOVE = "t.grad_fn = Node(lambda grad: [grad * factor], [t.grad_fn])"
+CLIP = "t.write(np.maximum(t.values, 0))"
+
+# The step, the hint, and parts of the printed answer, each with what takes its place.
+EDITS = [
+    ("one node", "Solved", "[grad * b, grad * a]", "(b * grad, a * grad)"),
+    ("one node", "Solved", "rule(grad, a, b)", "rule(grad, b, a)", "saved=[a, b]", "saved=(b, a)"),
+    ("one node", "a's gradient", "grad * b, grad * a", "grad * a, grad * b"),
+    ("one node", "a's gradient", "grad * b, grad * a", "b, a"),
+    ("one node", "List a and b", "rule(grad, a, b)", "rule(grad, a=a.values, b=b.values)", ", saved=[a, b]", ""),
+    ("one node", "`next_functions`", "[a.grad_fn, b.grad_fn]", "[a, b]"),
+    ("one node", "whose `grad_fn`", ", node)", ")"),
+    ("one node", "Keep the name", "def mul", "def times"),
+    ("chain rule", "until you reach the leaf", "send(earlier, passed)", "earlier.run(passed)"),
+    ("chain rule", "gradient is wrong", "send(earlier, passed)", "send(earlier, grad)"),
+    ("chain rule", "raised AttributeError", "earlier is not None", "True"),
+    ("chain rule", "skip the None", "if earlier is not None:", "if earlier is None: return\n        else:"),
+    ("each node once", "Solved", "max(waiting, key=lambda node: node.number)", "sorted(waiting, key=lambda n: -n.number)[0]"),
+    ("each node once", "one node ran", "    waiting = {", "    return send(y.grad_fn, grad)\n    waiting = {"),
+    ("each node once", "one node ran", "max(", "min("),
+    ("each node once", "one node ran", "max(waiting, key=lambda node: node.number)", "next(iter(waiting))"),
+    ("each node once", "gradient is wrong", "waiting.get(earlier, 0) + ", ""),
+    ("each node once", "never write into a gradient", WAIT, "waiting[earlier] = waiting[earlier].__iadd__(passed) if earlier in waiting else passed"),
+    ("a write", "a new history", MOVE, "pass"),
+    ("a write", "with `t.write`", "t.write(t.values * factor)", "t.values *= factor"),
+    ("a write", "Return `t` itself", "return t", "return Tensor(t.values, t.grad_fn)"),
+    ("a write", "leave the old one", MOVE, "old = t.grad_fn.rule; t.grad_fn.rule = lambda grad, *s: old(grad * factor, *s)"),
+    ("break it", "Solved", "y = exp(x)", "t = add(x, x); y = mul(t, t); mul_(t, 3.0)"),
+    ("break it", "This gradient is right", "exp(x)", "add(x, x)"),
+    ("break it", "This gradient is right", "2.0", "1.0"),
+    ("break it", "computed from x", "return ", ""),
+    ("version counter", "Solved", "now != self.version", "now > self.version"),
+    ("version counter", "must raise a RuntimeError", "+= 1", "+= 0"),
+    ("version counter", "must raise a RuntimeError", "+= 1", "= 1"),
+    ("version counter", "before the save", "now != self.version", "now > 0"),
+    ("version counter", "Count writes, not changes", "self.values[:] = values\n        self.counter.version += 1", "self.counter.version += int((self.values != values).any()); self.values[:] = values"),
+    ("version counter", "a counter of its own", "self.counter = Counter()", "self.counter = Counter; Counter.version = getattr(Counter, 'version', 0)"),
+    ("version counter", "must not copy", "return self.tensor.values", "return self.tensor.values.copy()"),
+    ("a view", "must not copy", "base.values[index]", "base.values[index].copy()"),
+    ("a view", "one counter", "base.counter", "Counter()"),
+    ("a view", "array of zeros", "np.zeros", "np.ones"),
+    ("a view", "anew each time", "self.counter = base.counter", "self.counter, self.old = base.counter, base.grad_fn", "[self.base.grad_fn]", "[self.old]"),
+    ("a write through a view", "Outside `index`", "outside[index] = 0", "pass"),
+    ("a write through a view", "Outside `index`", "return Node(rule, [base.grad_fn, node])", "return base.grad_fn"),
+    ("a write through a view", "Copy the gradient", "outside = grad.copy()", "outside, grad = grad, grad.copy()"),
+    ("detach and data", "shares the counter", "detached.counter = t.counter", "pass"),
+    ("detach and data", "counter of its own", "return Tensor(t.values)", "return detach(t)"),
+    ("detach and data", "same memory", "return Tensor(t.values)", "return Tensor(t.values.copy())"),
+    ("detach and data", "no history", "detached = Tensor(t.values)", "detached = Tensor(t.values, t.grad_fn)"),
+    ("like PyTorch", "Write first", CLIP, "pass", "return t", CLIP + "; return t"),
+    ("like PyTorch", "Save `t` itself", "saved=[t]", "saved=[Tensor(t.values.copy())]"),
+    ("like PyTorch", "outcomes differ", CLIP, "t.values[:] = np.maximum(t.values, 0)"),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("row", EDITS, ids=lambda row: f"{row[0]}: {row[3]}")
+def test_other_answers_get_the_right_hint(row):
+    step, hint, *edits = row
+    verdict = graded(edited(PRINTED[step][1], *edits), solved_up_to(step))
+    assert hint in verdict.text
+    assert verdict.good == (hint == "Solved")
