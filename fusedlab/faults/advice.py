@@ -127,8 +127,9 @@ _FIXES = {
         "Call `ctx.mark_dirty(x)` in the Function's forward and return x, or do not write to x."
     ),
     Cause.UNSEEN_WRITE: (
-        "Look in that interval for an extension, an older thread or other code outside PyTorch's "
-        "Python API. Passing a `.clone()` to the saving op cures it, whoever writes."
+        "Look in that interval for an extension, a saved-tensor hook, an older thread or other "
+        "code outside PyTorch's Python API. Passing a `.clone()` to the saving op cures it, "
+        "unless a hook is the writer."
     ),
     Cause.WRITE: "Write into a `.clone()`, or move the write after backward.",
 }

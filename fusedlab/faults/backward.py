@@ -105,9 +105,11 @@ class BackwardWatch:
                 self._judge.judge_read(record, save, call)
 
     def unpacked(self, token: Token, tensor: Tensor) -> None:
+        again = self.packing.recomputed(tensor)
+        if token.save.slot == "noise":
+            self._reruns.noise_came_back(token, tensor, again)
         if not self._reruns.is_as_packed(token.save, tensor):
-            again = self.packing.recomputed(tensor)
-            for save in (token.save, *token.copies, *([again.save] if again else [])):
+            for save in (token.save, *token.copies, *([again.token.save] if again else [])):
                 self._ledger.audit(save)
             self._reruns.came_back_changed(token, tensor, again)
 

@@ -28,6 +28,8 @@ class Unchecked(StrEnum):
     OLDER_THREAD = "a backward pass on a thread that is older than the recording"
     UNREADABLE = "the values of a saved tensor whose class or layout hides its memory"
     HIDDEN = "what a node in C++ or TorchScript, or a kernel, keeps for backward"
+    CHANGED_ARRAY = "whether a backward reads the NumPy array on its ctx, which has changed"
+    EARLY_COPY = "RReLU's noise, which a hook or a checkpoint took before it was drawn"
     HOOK_CHANGES = "why a saved-tensor hook gave back other values than it was given"
     OTHER_RERUN = "whether a checkpoint's second run differs from its first by more than rounding"
     PART_OF_A_GRADIENT = "whether another branch reads the gradient that a backward overwrote"

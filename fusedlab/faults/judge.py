@@ -7,7 +7,7 @@ from torch import Tensor
 from fusedlab.faults.data import Cause, Unchecked
 from fusedlab.faults.findings import Findings
 from fusedlab.faults.record.accounts import Account
-from fusedlab.faults.record.fingerprint import may_overlap, region_of
+from fusedlab.faults.record.fingerprint import checksum_of_array, may_overlap, region_of
 from fusedlab.faults.record.gradients import Lent
 from fusedlab.faults.record.ledger import EXPORTS, Ledger
 from fusedlab.faults.record.nodes import NodeRecord
@@ -45,6 +45,8 @@ class Judge:
             self._interceptor.cannot_see(record.unchecked)
         if any(self._change_in(save) or not save.is_readable for save in record.guessed):
             self._interceptor.cannot_see(Unchecked.HIDDEN)
+        if any(checksum_of_array(array) != total for array, total in record.arrays):
+            self._interceptor.cannot_see(Unchecked.CHANGED_ARRAY)
         for stale in record.stale_inputs:
             self._findings.add_missing_mark_dirty(*stale)
         for save in record.used:

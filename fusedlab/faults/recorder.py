@@ -119,7 +119,7 @@ class Recorder(Observer):
         else:
             effects.book_writes(self.ledger, call, place)
             self._forwards.end(call, [], None, place)
-        refusal = refusal_in(str(error)) if isinstance(error, RuntimeError) else None
+        refusal = refusal_in(str(error), call) if isinstance(error, RuntimeError) else None
         if refusal and call.tensors and not self.findings.of_error(error):
             tensor = refused_tensor(refusal, call)
             event = self.ledger.refuse(tensor, call.name, place)

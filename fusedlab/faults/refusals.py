@@ -126,7 +126,10 @@ REFUSALS = {
 }
 
 
-def refusal_in(message: str) -> Cause | None:
+def refusal_in(message: str, call: Call) -> Cause | None:
+    if "doesn't match the broadcast shape" in message and call.tensors:  # as vmap words it for add_
+        target, *operands = (len(internals.layers_of(tensor)) for tensor in call.tensors)
+        return Cause.UNBATCHED_TARGET if target < max(operands, default=0) else None
     return next((c for c, each in REFUSALS.items() if re.search(each.pattern, message)), None)
 
 

@@ -33,10 +33,18 @@ class Reruns:
             for each, part in zip(saves, parts, strict=False)
         )
 
+    def noise_came_back(self, token: Token, tensor: Tensor, again: Recomputed | None) -> None:
+        """RReLU saves its noise before it draws it, so a copy made at the save holds garbage."""
+        is_drawn = self._ledger.accounts.of(tensor) is token.save.account or (
+            again is not None and not again.token.is_cut_short
+        )
+        if token.save.region is None and not is_drawn:
+            self._interceptor.cannot_see(Unchecked.EARLY_COPY)
+
     def came_back_changed(self, token: Token, tensor: Tensor, again: Recomputed | None) -> None:
         save, accounts = token.save, set(map(self._ledger.accounts.of, parts_of(tensor) or ()))
         holders = [each for each in (save, *save.parts) if each.account in accounts]
-        holders += [*token.copies, again.save] if again else token.copies
+        holders += [*token.copies, again.token.save] if again else token.copies
         if write := next((each.changed_by for each in holders if each.changed_by), None):
             self._judge.add_if_it_matters(save, (again and save.changed_by) or write)
         elif again is None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import increment_version
@@ -93,6 +94,12 @@ def saved_by(node: Node) -> list[tuple[str, Any]]:
     attributes = vars(node) if isinstance(node, BackwardCFunction) else {}
     on_ctx = [(CTX + name, t) for name, value in attributes.items() for t in tensors_in(value)]
     return [*internals.raw_saves(node), *on_ctx]
+
+
+def arrays_on(node: Node) -> list[np.ndarray]:
+    """The NumPy arrays that a Function keeps as attributes of its ctx."""
+    attributes = vars(node).values() if isinstance(node, BackwardCFunction) else ()
+    return [value for value in attributes if isinstance(value, np.ndarray)]
 
 
 def break_cycles(tensors: list[Tensor], first_node: int) -> None:

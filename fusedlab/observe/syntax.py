@@ -40,11 +40,13 @@ def names_in(place: SourceLine | None, use: type[ast.expr_context] = ast.Load) -
     return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), use)}
 
 
+@lru_cache(maxsize=1024)
 def callee_at(place: SourceLine | None) -> str | None:
     """Such as "self.fc" or "x.add_", if a call is at work."""
     return ast.unparse(node.func) if isinstance(node := node_at(place), ast.Call) else None
 
 
+@lru_cache(maxsize=1024)
 def assigned_name(place: SourceLine | None, *callers: SourceLine) -> str | None:
     """The name that the expression's own storage is given, by this line or after a `return`."""
     for inner, outer in pairwise(nodes_at(place)):

@@ -1,10 +1,16 @@
 """A cause comes from the syntax tree, whatever else the line's text holds."""
 
+import re
 import runpy
 
 import pytest
+from torch import distributed
+from torch.nn import BatchNorm1d
+from torch.nn.parallel import DistributedDataParallel
 
 import fusedlab
+from fusedlab.faults.advice import fix_for
+from fusedlab.faults.data import Cause, Finding, Kind
 
 START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y.sum()\n"
 
@@ -27,3 +33,16 @@ def test_cause_and_advice(tmp_path, write, cause, advice):
     finding = fusedlab.explain(runpy.run_path, str(script)).findings[0]
     assert finding.cause == cause
     assert advice in finding.fix
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_advice_on_broadcast_buffers_names_a_flag_that_this_pytorch_likes():
+    advice = fix_for(Finding(Kind.OVERWRITTEN, Cause.BUFFER_BROADCAST, "running_mean"))
+    flag = re.search(r"`(\w+)=False`", advice)[1]
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert not DistributedDataParallel(
+            BatchNorm1d(2), **{flag: False}
+        ).will_sync_module_buffers()
+    finally:
+        distributed.destroy_process_group()

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,9 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fusedlab
+from fusedlab.observe import internals
 
 PROGRAMS = []
 
@@ -397,6 +399,161 @@ def base_written_under_a_no_grad_view(device):
         row = x[0]
     x.mul_(2)  # writes
     row.sum()
+
+
+@finds("forbidden")
+def inference_tensor_is_saved(device):
+    with torch.inference_mode():
+        table = torch.ones(4, device=device)
+    hidden(device) * table  # writes
+
+
+@finds("forbidden")
+def unbatched_buffer_under_vmap(device):
+    def accumulate(row):
+        return torch.zeros(4, device=device).add_(row)  # writes
+
+    torch.vmap(accumulate)(hidden(device))
+
+
+@finds("forbidden")
+def out_argument_under_vmap(device):
+    def square(row):
+        return torch.mul(row, row, out=torch.empty_like(row))  # writes
+
+    torch.vmap(square)(torch.ones(2, 2, device=device))
+
+
+@finds("forbidden")
+def counter_captured_by_grad(device):
+    calls = torch.zeros((), device=device)
+
+    def loss(x):
+        calls.add_(1)  # writes
+        return x.sum()
+
+    torch.func.grad(loss)(hidden(device))
+
+
+@finds("forbidden")
+def data_assigned_under_grad(device):
+    def loss(x):
+        x.data = x.data * 2  # writes
+        return x.sum()
+
+    torch.func.grad(loss)(hidden(device))
+
+
+@finds("forbidden")
+def batch_norm_under_vmap(device):
+    norm = nn.BatchNorm1d(4, device=device)
+    torch.vmap(norm)(hidden(device, 2, 3, 4))  # writes
+
+
+@finds("overwritten")
+def output_that_a_selective_checkpoint_keeps(device):
+    def block(x):
+        y = x @ x  # saves
+        y /= 2  # writes
+        return y.sin()
+
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    checkpoint(block, hidden(device), use_reentrant=False, context_fn=contexts).sum().backward()
+
+
+@finds("overwritten")
+def an_early_row_of_many(device):
+    rows, first = torch.ones(50, 4, device=device), hidden(device)
+    loss = (first * rows[0]).sum()  # saves
+    unused = [hidden(device) * row for row in rows]
+    rows[49] = len(unused)  # writes
+    loss.backward()
+
+
+@finds("overwritten")
+def under_lean(device):
+    with fusedlab.lean():
+        y = hidden(device).exp()  # saves
+        y += 1  # writes
+    y.sum().backward()
+
+
+@finds("freed")
+def only_a_constant_was_saved(device):
+    y = hidden(device) * 2  # saves
+    y.sum().backward()  # writes
+    y.mean().backward()
+
+
+@finds("freed")
+def gradient_penalty_frees_the_graph(device):
+    x = hidden(device)
+    y = x.tanh()  # saves
+    torch.autograd.grad(y.sum(), x)  # writes
+    y.mean().backward()
+
+
+@finds("freed")
+def freed_under_a_checkpoint(device):
+    y = checkpoint(torch.sin, hidden(device), use_reentrant=False)  # saves
+    y.sum().backward()  # writes
+    y.sum().backward()
+
+
+@finds("freed")
+def reentrant_checkpoints_share_a_tensor(device):
+    bias, y = hidden(device).exp(), hidden(device)  # saves
+    for _ in range(2):
+        y = checkpoint(lambda t: t + bias, y, use_reentrant=True)
+    y.sum().backward()  # writes
+
+
+@finds("overwritten")
+def probe_of_a_jacobian_penalty(device):
+    x, probe = hidden(device), torch.ones(4, 4, device=device)
+    (row,) = torch.autograd.grad(x.tanh(), x, probe, create_graph=True)  # saves
+    probe.zero_()  # writes
+    row.sum().backward()
+
+
+@finds("overwritten")
+def stock_layers_in_a_reentrant_checkpoint(device):
+    block = nn.Sequential(nn.Tanh(), nn.ReLU(inplace=True))
+    checkpoint(block, hidden(device), use_reentrant=True).sum().backward()  # saves # writes
+
+
+@pytest.fixture
+def engine_on_its_own_thread(monkeypatch):
+    """As on a GPU: nodes run on a thread that has the caller's modes, and none of its frames."""
+    run_backward, worker = torch.autograd._engine_run_backward, ThreadPoolExecutor(1)
+    thread = worker.submit(threading.current_thread).result()
+
+    def with_modes(modes, *args, **kwargs):
+        internals.swap_mode_stack(lambda _: modes)
+        try:
+            return run_backward(*args, **kwargs)
+        finally:
+            internals.swap_mode_stack(lambda _: [])
+
+    def hand_over(*args, **kwargs):
+        if threading.current_thread() is thread:
+            return run_backward(*args, **kwargs)
+        task = partial(with_modes, internals.mode_stack(), *args, **kwargs)
+        return worker.submit(task).result()
+
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", hand_over)
+    for function in (with_modes, hand_over):
+        function.__code__ = function.__code__.replace(co_filename="<frozen engine>")
+    with worker:
+        yield
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("program", "kind", "runs_on_gpu"), PROGRAMS)
+def test_names_the_same_lines_if_backward_has_its_own_thread(
+    program, kind, runs_on_gpu, engine_on_its_own_thread
+):
+    test_names_the_marked_lines(program, kind, runs_on_gpu, "cpu")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from fusedlab.faults.data import Alias, Step
 from fusedlab.faults.record.names import label_for
-from fusedlab.faults.record.saves import Chain, Save, Write
+from fusedlab.faults.record.saves import Chain, Keeper, Save, Write
 from fusedlab.observe import internals
 from fusedlab.observe.places import Place
 
@@ -33,6 +33,7 @@ class Account:
     chains: dict[int, Chain] = field(default_factory=dict)  # by id: a weakref breaks swap_tensors
     writes: tuple[Write, ...] = ()
     saves: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # by id, oldest first
+    uses: dict[int, "weakref.ref[Save]"] = field(default_factory=dict)  # compared only when read
 
     def storage(self) -> UntypedStorage | None:
         return self.weak_storage() if self.weak_storage else None
@@ -54,16 +55,23 @@ class Account:
             found += filter(test, self.live_saves()[_LATEST_SAVES:])
         return found
 
+    def saves_of(self, tensor: Tensor) -> list[Save]:
+        """Those that hold this very tensor, and not just its memory."""
+        saves = (reference() for reference in [*self.saves.values(), *self.uses.values()])
+        held = (save for save in saves if save and save.kept_by is not Keeper.HOOK)
+        return [save for save in held if save.identity == internals.identity(tensor)]
+
     def has_news(self) -> bool:
         """Whether one of the latest saves has changed since it was last compared."""
         latest = {(save.region, save.last_sum): save for save in self.live_saves(_LATEST_SAVES)}
         return any(save.checksum() not in (None, save.last_sum) for save in latest.values())
 
     def watch(self, save: Save) -> None:
-        self.saves[id(save)] = weakref.ref(save)
+        (self.uses if save.kept_by is Keeper.UNKNOWN else self.saves)[id(save)] = weakref.ref(save)
 
     def release(self, save: Save) -> None:
         self.saves.pop(id(save), None)
+        self.uses.pop(id(save), None)
 
     def write_from(self, version: int | None) -> Write | None:
         """The write that moved the counter off this version, if it is among the latest."""

@@ -4,6 +4,7 @@ import ctypes
 import zlib
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -82,6 +83,10 @@ def checksum(storage: UntypedStorage | None, region: Region | None) -> int | Non
         data = (words.clone() if start % 8 else words).contiguous().view(-1).view(torch.uint8)
         digest = (data if len(data) <= _SMALL else _sums(data)).cpu()
     return _crc(digest.data_ptr(), len(digest))
+
+
+def checksum_of_array(array: np.ndarray) -> int:
+    return zlib.crc32(array.tobytes())
 
 
 def _sums(data: Tensor) -> Tensor:

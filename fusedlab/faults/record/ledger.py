@@ -66,7 +66,7 @@ class Ledger(Journal):
             self.last_run[place] = event.number
         save = self._open(tensor, account, event, slot, kept_by)
         if known:
-            save.tensor_id, save.aliases = id(tensor), account.chain(tensor)
+            save.aliases = account.chain(tensor)
         if save.counter is None and not internals.has_values(tensor):
             parts = parts_of(tensor)
             save.is_readable = parts is not None
@@ -86,10 +86,9 @@ class Ledger(Journal):
             account.is_exported = True
         total = self.recent_checksum(account, region)
         save = Save.of(tensor, event, account, kept_by, slot, region, total, self.backwards)
-        if kept_by is not Keeper.UNKNOWN:  # that one waits for its audit
-            account.watch(save)
-            if region and account.is_exported:
-                self.exported.add(account)
+        account.watch(save)
+        if region and account.is_exported and account.saves:
+            self.exported.add(account)
         return save
 
     def attribute(self, save: Save, node: str, slot: str, compares_values: bool) -> None:
@@ -176,7 +175,7 @@ class Ledger(Journal):
     def rebind(self, tensor: Tensor, old: Account, place: Place | None) -> None:
         """After `tensor.data = other`, a node that holds this very tensor reads the other."""
         new, write = self.accounts.of(tensor), None
-        for save in old.saves_where(lambda save: save.holds(tensor)):
+        for save in old.saves_of(tensor):
             if write is None:
                 event = self.log(Step.UNCOUNTED_WRITE, Op.SET_DATA, place, old.number, old.label)
                 write = Write(event, backwards=self.backwards)

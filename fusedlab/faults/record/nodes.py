@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from fusedlab.faults.data import Event, Step, Unchecked
+from fusedlab.faults.record.fingerprint import checksum_of_array
 from fusedlab.faults.record.hidden import Replays
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.saves import Keeper, Save, Write
@@ -49,6 +51,7 @@ class NodeRecord:
     used: Sequence[Save] = ()  # by a Function's forward: its backward may read them again
     guessed: Sequence[Save] = ()  # the operands of a node that does not show what it saved
     sketches: Sequence[Tensor] = ()  # of a reentrant checkpoint's outputs
+    arrays: Sequence[tuple[np.ndarray, int]] = ()  # on a Function's ctx, with their checksums
     unchecked: Unchecked | None = None
     ran_in: Event | None = None  # the latest backward that ran it
     is_freed: bool = False
@@ -148,6 +151,7 @@ class Nodes:
             return
         ledger, record, name = self._ledger, self.ensure_record(node), graph.node_name(saver)
         op, place = record.origin[:2] if record.origin else ("unseen call", None)
+        record.arrays = [(array, checksum_of_array(array)) for array in graph.arrays_on(saver)]
         for slot, data in saved:
             if isinstance(data, Packed) and (token := data.tokens.get(self._interceptor)):
                 may_change = _may_change(saver, slot, token.save.dtype)
@@ -188,7 +192,7 @@ class Nodes:
 
 
 def _let_go(record: NodeRecord) -> None:
-    record.stale_inputs = record.used = record.guessed = record.sketches = ()
+    record.stale_inputs = record.used = record.guessed = record.sketches = record.arrays = ()
 
 
 def _may_change(node: Node, slot: str, dtype: str) -> bool:

@@ -1,5 +1,6 @@
 """What saved-tensor hooks take and keep, and what a checkpoint saves when it runs again."""
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,12 +21,13 @@ class Token:
 
     save: Save
     copies: list[Save] = field(default_factory=list)  # the tensors that the hook made of it
+    is_cut_short: bool = False  # a checkpoint ends its second run by raising from the hook
 
 
 class Recomputed(NamedTuple):
     """A tensor that was packed during backward, and the written memory that this run has read."""
 
-    save: Save
+    token: Token
     sources: list[Account]
 
 
@@ -36,15 +38,21 @@ class Packing:
         self._ledger = ledger
         self._sources: list[Account] = []
         self._recomputed: dict[int, Recomputed] = {}  # by account
+        self._latest: deque[Token] = deque(maxlen=2)  # an op saves its inputs before it runs
 
     def packed(self, tensor: Tensor, place: Place | None) -> Token:
-        save = self._ledger.save(tensor, _OP, place, kept_by=Keeper.HOOK)
+        token = Token(self._ledger.save(tensor, _OP, place, kept_by=Keeper.HOOK))
         if self._ledger.passes:
-            self._recomputed.setdefault(save.account.number, Recomputed(save, self._sources))
-        return Token(save)
+            self._recomputed.setdefault(token.save.account.number, Recomputed(token, self._sources))
+            self._latest.append(token)
+            for each in self._latest:
+                each.is_cut_short = each.save.event.place is place
+        return token
 
     def stowed(self, token: Token, content: object) -> None:
         ledger, save = self._ledger, token.save
+        for each in self._latest:
+            each.is_cut_short = False
         token.copies = [
             ledger.save(copy, _OP, save.event.place, kept_by=Keeper.UNKNOWN)
             for copy in tensors_in(content)
@@ -60,6 +68,8 @@ class Packing:
 
     def next_node(self) -> None:
         self._sources = []
+        self._latest.clear()
 
     def backward_ended(self) -> None:
-        self._sources, self._recomputed = [], {}
+        self.next_node()
+        self._recomputed = {}

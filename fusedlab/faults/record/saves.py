@@ -60,7 +60,7 @@ class Save:
     saved_sum: int | None
     last_sum: int | None
     compared_at: int  # the last event after which `last_sum` was known to hold
-    tensor_id: int = 0
+    identity: int  # of the tensor, which `.data =` moves to other memory
     aliases: Chain = ()
     parts: list["Save"] = field(default_factory=list)  # if it is sparse, jagged or wrapped
     is_readable: bool = True
@@ -95,6 +95,7 @@ class Save:
             saved_sum=total,
             last_sum=total,
             compared_at=event.number,
+            identity=internals.identity(tensor),
             is_readable=region is None or total is not None,
         )
 
@@ -111,10 +112,6 @@ class Save:
     def will_raise(self) -> bool:
         """Whether PyTorch will refuse to hand it to backward."""
         return self.kept_by is Keeper.NODE and self.has_moved()
-
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether it is this very tensor, and not just its memory."""
-        return self.tensor_id == id(tensor) and self.kept_by is not Keeper.HOOK
 
     def checksum(self) -> int | None:
         return checksum(self.account.storage(), self.region)
