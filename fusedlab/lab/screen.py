@@ -102,6 +102,8 @@ class Screen:
 
     def store_now(self) -> None:
         data, metadata = still(self._still)
+        if not self._is_stored:  # nbval compares this, and not the update with its picture in HTML
+            display(dict(data), metadata=metadata, raw=True, display_id=self._id)
         data["text/html"] = (
             f'<div class="fusedlab-still {self._id}"><style>{_STILL_STYLE}</style>'
             f'<p style="opacity:.7">This is a still picture. {_RUN_ALL}</p>'
@@ -109,7 +111,7 @@ class Screen:
             f'style="max-width:none" alt="{escape(data["text/plain"])}" '
             f'src="data:image/png;base64,{data["image/png"]}"></div></div>'
         )
-        display(data, metadata=metadata, raw=True, display_id=self._id, update=self._is_stored)
+        display(data, metadata=metadata, raw=True, display_id=self._id, update=True)
         self._is_stored = True
 
     def _store_after_a_pause(self) -> None:

@@ -120,7 +120,7 @@ class _Picture:
         names = [name for name in self._graph.names if name.storage == storage.number]
         makers = [name.grad_fn for name in names]
         makers += [
-            node.number for node in self._graph.nodes if node.leaf in (n.text for n in names)
+            node.number for node in self._graph.nodes if node.leaf in {n.text for n in names}
         ]
         tops = [self._spans[maker][0] for maker in makers if maker in self._spans]
         tops += [y - 20 for saved, y in self._pointers if saved.storage == storage.number]
