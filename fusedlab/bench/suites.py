@@ -6,7 +6,7 @@ from importlib.metadata import version
 
 import torch
 
-from fusedlab.bench import ops, overhead, training
+from fusedlab.bench import holding, ops, overhead, training
 from fusedlab.bench.result import Result
 from fusedlab.ops.backends import backend_for
 
@@ -16,6 +16,8 @@ SUITES: dict[str, Callable[[str, float], Result]] = {
     "family": ops.family,
     "channels": ops.channels,
     "models": training.whole_models,
+    "lean": holding.beside_checkpoints,
+    "lean-compile": holding.beside_compiler,
     "digits": training.accuracy,
     "explain": overhead.of_explain,
 }
