@@ -92,8 +92,12 @@ def counter_of(tensor: Tensor) -> Tensor | None:
     if not has_values(tensor) or tensor.is_inference():
         return None
     with outside_transforms():
-        counter = tensor.detach()
-        counter.data = _empty(tensor.dtype, tensor.device)
+        return plain_counter_of(tensor)
+
+
+def plain_counter_of(tensor: Tensor) -> Tensor:
+    counter = tensor.detach()
+    counter.data = _empty(tensor.dtype, tensor.device)
     return counter
 
 

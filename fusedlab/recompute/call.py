@@ -1,10 +1,10 @@
 """One call under `lean`, and what it saves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedlab.observe import internals
 from fusedlab.recompute.saves import Save
@@ -19,12 +19,20 @@ class SavingCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: list[Tensor]
-    saves: list[Save] = field(default_factory=list)
-    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (argument, saved copy)
+    saved: list[tuple[Tensor, Save | None]]  # None for a weight or other leaf, which stays anyway
+    copies: list[tuple[Tensor, Tensor]]  # an argument, and a saved copy of it
 
     def save(self, tensor: Tensor) -> Save:
-        self.saves.append(save := Save(tensor))
-        self._look_for_copy(internals.base_of(tensor))
+        node, base = tensor.grad_fn, internals.base_of(tensor)
+        if node is None:  # a leaf stays itself, as in stock
+            save = Save(tensor, internals.version(tensor))
+        else:  # a saved output would keep its own node alive
+            origin = (tensor.output_nr, node.name())
+            save = Save(tensor.detach(), internals.version(tensor), origin)
+            if base is not tensor or origin[1] in _COPY_NODES:
+                self._look_for_copy(base)
+        stays = type(base) is nn.Parameter or (node is None and tensor.requires_grad)
+        self.saved.append((tensor, None if stays else save))
         return save
 
     def _look_for_copy(self, saved: Tensor) -> None:
@@ -47,4 +55,6 @@ class Packer:
     @internals.never_compiled(nor_callees=True)
     def __call__(self, tensor: Tensor) -> Save:
         with internals.no_function_modes():
-            return Save(tensor) if self.call is None else self.call.save(tensor)
+            if self.call is None:  # on a thread that has inherited the hooks
+                return Save(tensor.detach(), internals.version(tensor))
+            return self.call.save(tensor)

@@ -1,6 +1,6 @@
 """Turn a cheap call into a step, with a source for each of its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +11,12 @@ from fusedlab.recompute import norms
 from fusedlab.recompute.call import SavingCall
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.rules import Kind
-from fusedlab.recompute.saves import Save
 from fusedlab.recompute.settings import Settings
-from fusedlab.recompute.steps import Slot, Step, View, as_it_is, convert, snapshot, substitute
+from fusedlab.recompute.steps import Slot, Step, as_it_is, convert, snapshot, span_of, view_of
 from fusedlab.recompute.values import Value
 
 SMALL = 8  # an operand this many times smaller than the result is copied, and may then be written
+MAX_STEPS = 16  # from one saved value to the next
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 
 Known = dict[int, Value | None]  # by the id of each argument, its value before the call
@@ -27,15 +27,11 @@ def describe_result(
 ) -> None:
     if kind is Kind.COPY:
         describe_copy(value, result, call.tensors[0], known)
-    elif "out" not in call.kwargs or call.kwargs["out"] is None:
-        _describe(value, result, *norms.to_repeat(call), known, writes)
-    if kind is Kind.JOIN and value.step:
-        # Joins that share their parts, as in a DenseNet, take more memory than the parts.
-        for part in call.tensors:
-            if source := known[id(part)]:
-                value.spares.append(spare := Save(part))
-                spare.is_spare = True
-                source.claim(spare)
+    elif call.func in norms.WITH_STATISTICS:
+        func, kwargs, constants = norms.to_repeat(call)
+        _Operands(result, known, constants=constants).describe(value, func, (), kwargs)
+    elif call.kwargs.get("out") is None:
+        _Operands(result, known, writes).describe(value, call.func, call.args, call.kwargs)
 
 
 def describe_inner(value: Value, index: int, result: Value, call: SavingCall) -> None:
@@ -48,9 +44,9 @@ def describe_inner(value: Value, index: int, result: Value, call: SavingCall) ->
 
 def describe_copy(value: Value, copy: Tensor, original: Tensor, known: Known) -> None:
     if _is_twin(copy, original):
-        _describe(value, copy, as_it_is, (original,), {}, known, writes=True)
+        _Operands(copy, known, writes=True).describe(value, as_it_is, (original,), {})
     elif copy.shape == original.shape and copy.storage_offset() == 0:
-        _describe(value, copy, convert, (original, copy.stride(), copy.dtype), {}, known)
+        _Operands(copy, known).describe(value, convert, (original, copy.stride(), copy.dtype), {})
 
 
 def read_back(original: Tensor, copy: Tensor, value: Value) -> Value | None:
@@ -60,67 +56,75 @@ def read_back(original: Tensor, copy: Tensor, value: Value) -> Value | None:
     is_wider = torch.promote_types(copy.dtype, original.dtype) == copy.dtype
     if not (is_wider and _fills_storage(original)):
         return None
-    back = Value(
-        Entry(value.entry.maker, original.nbytes, Fate.COSTLY), lambda: None, original.dtype
-    )
+    back = Value(Entry("", original.nbytes, Fate.COSTLY), lambda: None, original.dtype)
     describe_copy(back, original, copy, {id(copy): value})
     return back
 
 
 def _is_twin(copy: Tensor, original: Tensor) -> bool:
-    lie_alike = View.of(copy) == View.of(original) and _fills_storage(original)
-    return lie_alike and copy.dtype == original.dtype
+    lie_alike = copy.dtype == original.dtype and view_of(copy) == view_of(original)
+    return lie_alike and _fills_storage(original)
 
 
 def _fills_storage(tensor: Tensor) -> bool:
-    storage_bytes = tensor.untyped_storage().nbytes()
-    return View.of(tensor).span == tensor.numel() and tensor.nbytes == storage_bytes
+    return span_of(tensor) == tensor.numel() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
-def _describe(
-    value: Value,
-    result: Tensor,
-    func: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    known: Known,
-    writes: bool = False,
-) -> None:
-    """Give the value its step, unless some operand could not be had in backward."""
-    operands = list(_operands((*args, *kwargs.values())))
-    for operand, may_copy in operands:
-        if not isinstance(operand, Tensor):
+class _OutOfReach(Exception):
+    """Backward could not get some argument as it is now."""
+
+
+class _Operands:
+    def __init__(
+        self, result: Tensor, known: Known, writes: bool = False, constants: Iterable[Any] = ()
+    ) -> None:
+        self._result, self._known, self._writes = result, known, writes
+        self._constants = set(map(id, constants))  # tensors that the program cannot reach
+        self._sources: list[Value | Tensor] = []
+        self._length = 0
+
+    def describe(
+        self, value: Value, func: Callable[..., Any], args: Iterable[Any], kwargs: dict[str, Any]
+    ) -> None:
+        try:
+            args = self._slots(args)
+            kwargs = dict(zip(kwargs, self._slots(kwargs.values()), strict=True)) if kwargs else {}
+        except _OutOfReach:
             return
-        is_here = operand.device == result.device or operand.dim() == 0
-        if not is_here or not (known.get(id(operand)) or (may_copy and _is_small(operand, result))):
-            return
-    may_copy_each = (may_copy for _, may_copy in operands)
-    sources: list[Value | Tensor] = []
+        value.step = Step(func, args, kwargs, Settings.now(self._result.device.type), self._writes)
+        value.sources, value.length = self._sources, self._length + 1
 
-    def slot(tensor: Tensor) -> Slot:
-        # A call that writes may have changed any operand on the same storage.
-        is_overwritten = writes and tensor.untyped_storage() is result.untyped_storage()
-        if next(may_copy_each) and _is_small(tensor, result) and not is_overwritten:
+    def _slots(self, items: Iterable[Any], may_copy: bool = True) -> list[Any]:
+        slots = []
+        for item in items:
+            if isinstance(item, _CONSTANTS):
+                slots.append(item)
+            elif isinstance(item, Tensor):
+                slots.append(self._slot(item, may_copy))
+            elif isinstance(item, (list, tuple)):  # the small parts of a join add up
+                slots.append(self._slots(item, may_copy=False))
+            else:
+                raise _OutOfReach
+        return slots
+
+    def _slot(self, tensor: Tensor, may_copy: bool) -> Slot:
+        source: Value | Tensor | None = self._known.get(id(tensor))
+        if id(tensor) in self._constants:
+            source, view = tensor, None
+        elif tensor.device != self._result.device and tensor.dim():
+            raise _OutOfReach
+        elif may_copy and self._is_small(tensor):
             source, view = snapshot(tensor)
-            sources.append(source)
-        else:
-            view = View.of(tensor)
-            sources.append(known[id(tensor)])  # type: ignore[arg-type]
-        return Slot(view, tensor.requires_grad)
+        elif isinstance(source, Value):
+            view = view_of(tensor)
+            if not source.claims:
+                self._length = max(self._length, source.length)
+        if source is None or self._length >= MAX_STEPS:
+            raise _OutOfReach
+        self._sources.append(source)
+        return Slot(len(self._sources) - 1, view, tensor.requires_grad)
 
-    args, kwargs = substitute(Tensor, slot, args, kwargs)
-    value.step = Step(func, args, kwargs, Settings.now(result.device.type), writes)
-    value.sources = sources
-
-
-def _operands(items: Any, may_copy: bool = True) -> Any:
-    """All but the constants. The many small parts of a `cat` add up, so they are not copied."""
-    for item in items:
-        if isinstance(item, (list, tuple)):
-            yield from _operands(item, may_copy=False)
-        elif not isinstance(item, _CONSTANTS):
-            yield item, may_copy
-
-
-def _is_small(operand: Tensor, result: Tensor) -> bool:
-    return operand.dim() == 0 or View.of(operand).span * SMALL <= result.numel()
+    def _is_small(self, tensor: Tensor) -> bool:
+        if self._writes and tensor.untyped_storage() is self._result.untyped_storage():
+            return False  # it is too late for a copy
+        return span_of(tensor) * SMALL <= self._result.numel() or not tensor.dim()

@@ -18,7 +18,7 @@ from fusedlab.ops.backends import backend_for
 from fusedlab.ops.checks import DTYPES
 from fusedlab.ops.recipe import make_recipe
 from fusedlab.ops.request import Request
-from fusedlab.recompute.steps import View
+from fusedlab.recompute.steps import View, view_of
 
 _SELU_LIMIT = 1.7580993408473766  # minus the value to which alpha dropout sets what it drops
 
@@ -64,7 +64,7 @@ def _dropout(
         like = input.new_empty((*input.shape[:2], *[1] * (input.dim() - 2)))
     else:
         like = torch.empty_like(input)
-    view = View.of(like)
+    view = view_of(like)
     del like
     keep = noise(seed, view, input.dtype, p, scaled=not alpha)
     multiply = Tensor.mul_ if inplace else Tensor.mul

@@ -5,7 +5,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn.attention import SDPBackend
 
@@ -13,21 +13,34 @@ from fusedlab.observe import internals
 
 _C: Any = torch._C
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+_plain_kinds: dict[tuple[type, int], bool] = {}
 
 
-def tensors_sharing(tensor: Tensor) -> int:
-    """How many tensors there are on this one's storage, wherever they are held."""
-    storage = tensor.untyped_storage()
-    return _C._storage_Use_Count(internals.identity(storage)) - 1  # one use is `storage` itself
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors there are on a storage, wherever they are held."""
+    return _C._storage_Use_Count(storage._cdata) - 1  # one use is `storage` itself
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a storage, a shape and strides say all about the tensor. `estimate`'s fakes count."""
-    if type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
-        is_dense = internals.has_values(tensor)
-    else:
-        is_dense = type(tensor) is FakeTensor and tensor.layout is torch.strided
-    return is_dense and not (tensor.is_inference() or tensor.is_conj() or tensor.is_neg())
+    kind = (type(tensor), _C._dispatch_keys(tensor).raw_repr())
+    if (answer := _plain_kinds.get(kind)) is None:
+        if type(tensor) in (Tensor, torch.nn.Parameter):
+            is_dense = internals.has_values(tensor)
+        else:
+            is_dense = type(tensor) is FakeTensor and tensor.layout is torch.strided
+        is_odd = tensor.is_inference() or tensor.is_conj() or tensor.is_neg()
+        answer = _plain_kinds[kind] = is_dense and not is_odd
+    return answer
+
+
+def libraries_enabled() -> tuple[bool, bool]:
+    """What `torch.backends` says of oneDNN and cuDNN, in a tenth of the time."""
+    return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
+
+
+def is_any_autocast_on() -> bool:
+    return _C._is_any_autocast_enabled()
 
 
 def in_custom_function() -> bool:

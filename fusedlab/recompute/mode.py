@@ -1,6 +1,8 @@
 """The function mode of `lean`. Its saved-tensor hooks are on only for the length of a call."""
 
 from collections.abc import Callable
+from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from fusedlab.recompute.call import Packer, SavingCall
 from fusedlab.recompute.internals import body_of, in_backward, in_custom_function, is_plain
 from fusedlab.recompute.notes import Notes
 from fusedlab.recompute.report import LeanReport
-from fusedlab.recompute.rules import CUDA_POINTER, may_write_unseen
+from fusedlab.recompute.rules import is_harmless, may_write_unseen
 from fusedlab.recompute.saves import unpack
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -28,6 +30,30 @@ _LOOKED_INTO = frozenset(
     | {functional.alpha_dropout, functional.feature_alpha_dropout}
     | {functional.multi_head_attention_forward}
 )
+
+
+class _Treatment(Enum):
+    PASS = auto()
+    BACKWARD = auto()
+    ASIDE = auto()  # run it as it is, and trust none of its tensors afterwards
+    LOOK_INTO = auto()
+    NOTE = auto()
+
+
+@lru_cache(maxsize=4096)
+def _treatment_of(func: Callable[..., Any]) -> tuple[str, _Treatment]:
+    name = op_name(func)
+    if may_write_unseen(name, func):
+        treatment = _Treatment.ASIDE
+    elif is_harmless(name):
+        treatment = _Treatment.PASS
+    elif func in _BACKWARDS:
+        treatment = _Treatment.BACKWARD
+    elif func in _STAND_INS or func in _LOOKED_INTO:
+        treatment = _Treatment.LOOK_INTO
+    else:
+        treatment = _Treatment.NOTE
+    return name or "", treatment
 
 
 class LeanMode(Economiser):
@@ -46,21 +72,22 @@ class LeanMode(Economiser):
 
     @internals.never_compiled(nor_callees=True)
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name = ".data" if func == CUDA_POINTER else op_name(func)
-        if name is None:
+        name, treatment = _treatment_of(func)
+        if treatment is _Treatment.PASS:
             return func(*args, **kwargs)
-        if func in _BACKWARDS:
+        if treatment is _Treatment.BACKWARD:
             self.finish()
             return func(*args, **kwargs)
-        call = SavingCall(name, func, args, kwargs, tensors_in((*args, *kwargs.values())))
+        call = SavingCall(name, func, args, kwargs, tensors_in((*args, *kwargs.values())), [], [])
         with internals.no_function_modes():
-            steps_aside = _has_to_step_aside(call)
+            steps_aside = treatment is _Treatment.ASIDE or _has_to_step_aside(call)
         if steps_aside:
             return self._pass_on(call)
-        stand_in = body_of(func) if func in _LOOKED_INTO else _STAND_INS.get(func)
-        result = NotImplemented if stand_in is None else self._look_into(stand_in, call)
-        if result is not NotImplemented:
-            return result
+        if treatment is _Treatment.LOOK_INTO:
+            with self:
+                result = (_STAND_INS.get(func) or body_of(func))(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
         if any(each.observer.needs_plain_saves for each in watching()):
             return self._pass_on(call)  # `explain` gets the same masks, and PyTorch's own saves
         return self._run(call)
@@ -70,16 +97,12 @@ class LeanMode(Economiser):
             self._notes.values.spoil(call.tensors)
         return call.func(*call.args, **call.kwargs)
 
-    def _look_into(self, function: Callable[..., Any], call: SavingCall) -> Any:
-        with self:
-            return function(*call.args, **call.kwargs)
-
     @interrupts.holds_interrupts
     def _run(self, call: SavingCall) -> Any:
         with internals.no_function_modes():
             before = self._notes.before(call)
         self._packer.call = call
-        is_hooked = internals.push_saved_tensor_hooks(self._packer, unpack)
+        is_hooked = internals.push_over_saved_tensor_hooks(self._packer, unpack)
         try:
             result = call.func(*call.args, **call.kwargs)
         except BaseException:
@@ -92,17 +115,17 @@ class LeanMode(Economiser):
                 internals.pop_saved_tensor_hooks()
         with internals.no_function_modes():
             self._notes.after(call, before, result)
+            if call.saved:
+                self._notes.tick()
         interrupts.deliver()
         return result
 
     @internals.never_compiled(nor_callees=True)
     def finish(self) -> None:
         """End a forward pass: free what can be freed, report on it, and forget it."""
-        notes, self._notes = self._notes, Notes()
         with internals.no_function_modes():
-            notes.waiting.close()
-        if entries := notes.entries():
-            self._report.tally(entries)
+            if entries := self._notes.close():
+                self._report.tally(entries)
 
 
 def _has_to_step_aside(call: SavingCall) -> bool:
@@ -113,6 +136,5 @@ def _has_to_step_aside(call: SavingCall) -> bool:
         or in_backward()
         or is_transformed()
         or torch.jit.is_tracing()
-        or may_write_unseen(call.name, call.func)
         or not all(map(is_plain, call.tensors))
     )

@@ -1,7 +1,6 @@
 """Repeat a norm without touching its running statistics, and with no second search for its mean."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -18,32 +17,35 @@ WITH_STATISTICS: dict[Callable[..., Any], str] = {
     functional.batch_norm: "training",
     functional.instance_norm: "use_input_stats",
 }
-_signature = cache(inspect.signature)
 
 
-def to_repeat(call: SavingCall) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
-    """A function and arguments that give the call's result, and have no other effect."""
-    if call.func not in WITH_STATISTICS:
-        return call.func, call.args, call.kwargs
-    named = _signature(call.func).bind(*call.args, **call.kwargs).arguments
+def to_repeat(call: SavingCall) -> tuple[Callable[..., Any], dict[str, Any], Iterable[Tensor]]:
+    """A function with no side effect, its arguments, and those of them that are ours alone."""
+    named = dict(zip(call.func.__code__.co_varnames, call.args, strict=False)) | call.kwargs
     if not named[WITH_STATISTICS[call.func]]:
-        return call.func, call.args, call.kwargs
+        return call.func, named, ()
     x, weight, bias = named["input"], named["weight"], named["bias"]
-    if call.func is functional.batch_norm and call.saves and _has_shortcut(x, call.tensors[1:]):
-        mean, inverse_std = (save.tensor for save in call.saves[-2:])
-        return normalized, (x, mean, inverse_std, weight, bias), {}
-    return call.func, (), named | {"running_mean": None, "running_var": None}
+    if call.func is functional.batch_norm and call.saved and _has_shortcut(x, call.tensors[1:]):
+        (mean, _), (inverse_std, _) = call.saved[-2:]
+        factors = _factors(mean, inverse_std, weight, bias)
+        return _normalized, {"x": x, "factors": factors}, [factors]
+    return call.func, named | {"running_mean": None, "running_var": None}, ()
 
 
-def normalized(
-    x: Tensor, mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None
+def _factors(
+    mean: Tensor, inverse_std: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
+    """The mean, the scale and the shift of each channel, in the kernel's own precision."""
+    if mean.itemsize < 4:
+        mean, inverse_std = mean.float(), inverse_std.float()
+    scale = inverse_std if weight is None else inverse_std * weight.detach()
+    return torch.stack([mean, scale, torch.zeros_like(mean) if bias is None else bias.detach()])
+
+
+def _normalized(x: Tensor, factors: Tensor) -> Tensor:
     """The second pass of a CPU batch norm, through its kernel for evaluation."""
-    wide = torch.promote_types(x.dtype, torch.float32)
-    scale = inverse_std.to(wide) if weight is None else inverse_std.to(wide) * weight.to(wide)
-    shift = None if bias is None else bias.to(wide)
-    variance = torch.ones_like(scale)
-    return torch.native_batch_norm(x, scale, shift, mean.to(wide), variance, False, 0.0, 0.0)[0]
+    mean, scale, shift = factors.unbind()
+    return torch.native_batch_norm(x, scale, shift, mean, torch.ones_like(mean), False, 0, 0)[0]
 
 
 def _has_shortcut(x: Tensor, parameters: list[Tensor]) -> bool:
@@ -66,5 +68,5 @@ def _shortcut_is_exact(
         arguments = (x, None, None, weight, bias, True)
         *_, mean, inverse_std = saves_of(functional.batch_norm, *arguments)
         with torch.no_grad():
-            again = normalized(x, mean, inverse_std, weight, bias)
+            again = _normalized(x, _factors(mean, inverse_std, weight, bias))
             return torch.equal(again, functional.batch_norm(*arguments))

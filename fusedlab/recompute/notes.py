@@ -8,97 +8,115 @@ from torch import Tensor
 
 from fusedlab.observe import internals
 from fusedlab.observe.calls import tensors_in
+from fusedlab.recompute import describe
 from fusedlab.recompute.call import SavingCall
-from fusedlab.recompute.describe import (
-    Known,
-    describe_copy,
-    describe_inner,
-    describe_result,
-    read_back,
-)
+from fusedlab.recompute.describe import Known
 from fusedlab.recompute.internals import is_plain
 from fusedlab.recompute.release import Waiting
 from fusedlab.recompute.report import Entry, Fate
-from fusedlab.recompute.rules import CHEAP
+from fusedlab.recompute.rules import CHEAP, Kind
 from fusedlab.recompute.saves import Save
 from fusedlab.recompute.values import Value, Values
 
-Before = list[tuple[Value | None, int | None]]  # each argument's value and version
+Before = tuple[Known, list[int | None]]  # each argument's value, and its version
 
 
 class Notes:
+    """All that is known of one forward pass."""
+
     def __init__(self) -> None:
         self.values = Values()
-        self.waiting = Waiting()
-        self._saves = weakref.WeakSet[Save]()
-
-    def entries(self) -> set[Entry]:
-        """One for each storage that autograd still claims."""
-        return {save.entry for save in list(self._saves) if save.entry is not None}
+        self._waiting = Waiting()
+        self._entries = weakref.WeakSet[Entry]()
 
     def before(self, call: SavingCall) -> Before:
-        self.waiting.tick()
-        return [(self.values.intact(tensor), internals.version(tensor)) for tensor in call.tensors]
+        known: Known = {}
+        for tensor in call.tensors:
+            value = self.values.find(tensor.untyped_storage())
+            is_usable = value and value.check() and value.dtype is tensor.dtype
+            known[id(tensor)] = value if is_usable else None
+        return known, list(map(internals.version, call.tensors))
 
     def after(self, call: SavingCall, before: Before, result: Any) -> None:
-        known: Known = {}
+        known, versions = before
         overwritten = []
-        for tensor, (value, version) in zip(call.tensors, before, strict=True):
-            known[id(tensor)] = value
+        for tensor, version in zip(call.tensors, versions, strict=True):
             if internals.version(tensor) != version:
                 self.values.spoil([tensor])
-                overwritten += [tensor] if value else []
-        self._note_copies(call, known)
-        made = self._note_results(call, known, overwritten, result)
-        for index, save in enumerate(call.saves):
-            self._note_save(call, index, save, made)
-
-    def _note_copies(self, call: SavingCall, known: Known) -> None:
+                overwritten += [id(tensor)] if known[id(tensor)] else []
         for original, copy in call.copies:
-            if self._is_new(copy, call):
-                value = self.values.begin(copy, f"{call.name} (a copy)")
-                describe_copy(value, copy, original, known)
-                self.waiting.add(value)
-                # The copy is saved, which the original may never be.
-                known[id(original)] = read_back(original, copy, value) or known[id(original)]
-
-    def _note_results(
-        self, call: SavingCall, known: Known, overwritten: list[Tensor], result: Any
-    ) -> Value | None:
-        """Return the result's value, if it is a single tensor that the call has filled."""
+            self._note_copy(call, original, copy, known)
         made = None
         for tensor in tensors_in(result):
-            writes = any(tensor is each for each in overwritten)
-            if writes or self._is_new(tensor, call):
+            if (writes := id(tensor) in overwritten) or self._is_new(tensor, call):
                 value = self.values.begin(tensor, call.name)
-                kind = CHEAP.get(call.func)
-                if kind and tensor is result and torch.is_grad_enabled():
-                    value.entry.fate = Fate.NO_SOURCE
-                    describe_result(value, tensor, call, kind, known, writes)
-                    self.waiting.add(made := value)
-        return made
+                if tensor is result and (kind := CHEAP.get(call.func)) and torch.is_grad_enabled():
+                    value.entry.fate, made = Fate.NO_SOURCE, value
+                    describe.describe_result(value, tensor, call, kind, known, writes)
+                    if kind is Kind.JOIN and value.step:
+                        self._keep_parts(value, call, known)
+        for index, (tensor, save) in enumerate(call.saved):
+            if save and is_plain(tensor):
+                self._note_save(call, index, save, tensor, made)
 
-    def _note_save(self, call: SavingCall, index: int, save: Save, made: Value | None) -> None:
-        tensor = save.tensor
-        if save.is_of_a_weight or tensor.requires_grad or not is_plain(tensor):
-            return  # a weight or another leaf is there anyway
-        value = self.values.find(tensor)
+    def tick(self) -> None:
+        self._waiting.tick()
+
+    def close(self) -> list[Entry]:
+        """Free what can be freed, and return an entry for each storage that is still claimed."""
+        self._waiting.sweep()
+        self._waiting = Waiting()
+        self.values.clear()
+        entries = list(self._entries)
+        self._entries.clear()
+        return entries
+
+    def _note_copy(self, call: SavingCall, original: Tensor, copy: Tensor, known: Known) -> None:
+        if self._is_new(copy, call):
+            value = self.values.begin(copy, f"{call.name} (a copy)")
+            value.entry.fate = Fate.NO_SOURCE
+            describe.describe_copy(value, copy, original, known)
+            # The copy is saved, which the original may never be.
+            known[id(original)] = describe.read_back(original, copy, value) or known[id(original)]
+
+    def _keep_parts(self, join: Value, call: SavingCall, known: Known) -> None:
+        """Joins that share their parts, as in a DenseNet, take more memory than the parts."""
+        join.spares = spares = []
+        for part in call.tensors:
+            if value := known[id(part)]:
+                spares.append(spare := Save(part.detach(), internals.version(part)))
+                self._claim(value, spare)
+        self._waiting.add(join)
+
+    def _note_save(
+        self, call: SavingCall, index: int, save: Save, tensor: Tensor, made: Value | None
+    ) -> None:
+        value = self.values.find(tensor.untyped_storage())
         if value is None and self._is_new(tensor, call):
             value = self.values.begin(tensor, f"{call.name} (inside)")
             if made:
-                describe_inner(value, index, made, call)
-                self.waiting.add(value)
+                describe.describe_inner(value, index, made, call)
         elif value is None:
             value = self.values.add(tensor, "an input", Fate.OUTSIDE)
-        if value.dtype != tensor.dtype:
+        if value.dtype is not tensor.dtype:
             value.spoil()
-        value.claim(save)
-        self._saves.add(save)
+        if value.is_intact and save.content is tensor:
+            save.content = tensor.detach()  # no one else has this, so it counts as one user
+        if not value.entry.is_needed:
+            value.entry.is_needed = True
+            self._entries.add(value.entry)
+        self._claim(value, save)
+
+    def _claim(self, value: Value, save: Save) -> None:
+        save.entry = value.entry
+        value.claims.join(save)
+        if value.step and value.is_intact and value.entry.fate is not Fate.IN_USE:
+            self._waiting.add(value)
 
     def _is_new(self, tensor: Tensor, call: SavingCall) -> bool:
-        if not is_plain(tensor) or self.values.find(tensor) is not None or call.name == ".grad":
+        if not is_plain(tensor) or call.name == ".grad":
             return False
         storage = tensor.untyped_storage()
-        if any(storage is argument.untyped_storage() for argument in call.tensors):
+        if self.values.find(storage) or storage in map(Tensor.untyped_storage, call.tensors):
             return False
         return storage.resizable() and storage.nbytes() > 0  # NumPy's memory is not resizable

@@ -4,46 +4,42 @@ Only once the program has let go of it, and of all that its recipe reads. No wri
 of them after that, by whatever means, so the recipe is right for good.
 """
 
-import weakref
+from collections.abc import Sequence
 
 from torch import Tensor
 
 from fusedlab.recompute.report import Fate
-from fusedlab.recompute.saves import Formula, Recipe, Save, living
+from fusedlab.recompute.saves import Formula, Recipe, Save
 from fusedlab.recompute.values import Value
 
 MAX_WORK = 10  # bytes computed to get one byte back; GELU written out by hand takes 8
-MAX_STEPS = 16
 MAX_DEPTH = 6  # freed values that wait on each other, and so come back at the same time
-_CHECKS_A_CALL = 4
+_CHECKS_A_SAVE = 8
 
 
 class Waiting:
-    """The values that have a step, and whose fate is open."""
+    """The saved values that have a step, each under a value that the program is still using."""
 
     def __init__(self) -> None:
-        self._values: list[Value] = []
+        self._under: dict[Value, list[Value]] = {}
         self._credit = 0
 
     def add(self, value: Value) -> None:
-        if value.step is not None:
-            value.entry.fate = Fate.IN_USE
-            self._values.append(value)
+        value.entry.fate = Fate.IN_USE
+        self._under.setdefault(value, []).append(value)
 
     def tick(self) -> None:
-        """Sweep now and then, so that a long list costs no more for each call than a short one."""
-        self._credit += _CHECKS_A_CALL
-        if self._credit >= len(self._values):
+        """Sweep now and then, so that a long wait costs no more for each save than a short one."""
+        self._credit += _CHECKS_A_SAVE
+        if self._credit >= len(self._under):
             self.sweep()
 
     def sweep(self) -> None:
         self._credit = 0
-        self._values = [value for value in self._values if not _settle(value)]
-
-    def close(self) -> None:
-        self.sweep()
-        for value in self._values:
-            value.forget_step()
+        for released in [value for value in self._under if not value.is_in_use()]:
+            for value in self._under.pop(released):
+                if in_use := _settle(value):
+                    self._under.setdefault(in_use, []).append(value)
 
 
 class _Obstacle(Exception):
@@ -51,23 +47,18 @@ class _Obstacle(Exception):
         self.fate = fate
 
 
-def _settle(value: Value) -> bool:
-    """Free the value if that is possible, and say whether its fate is now known."""
-    is_intact = value.check()
-    if is_intact and not value.is_private():
-        return False
-    saves = living(value.claims) if is_intact else []
-    try:
-        plan = _Plan(value)
-        if saves:
-            _free(value, plan, saves)
-    except _Obstacle as obstacle:
-        if obstacle.fate is Fate.IN_USE:
-            return False
-        if is_intact:
+def _settle(value: Value) -> Value | None:
+    """Free the value or decide to keep it, or return the value that it has to wait for."""
+    if value.check() and value.claims:
+        try:
+            plan = _Plan(value)
+            if plan.in_use:
+                return plan.in_use
+            _free(value, plan)
+        except _Obstacle as obstacle:
             value.entry.fate = obstacle.fate
-        value.forget_step()
-    return True
+    value.forget_step()
+    return None
 
 
 class _Plan:
@@ -75,31 +66,26 @@ class _Plan:
 
     def __init__(self, value: Value) -> None:
         self.needs: list[Value] = []
+        self.in_use = value if value.is_in_use() else None
         self.extra_bytes = 0  # held for this plan alone, so far
-        self.own_share = 0  # of those, once other plans have taken theirs
+        self._own_share = 0  # of those, once other plans have taken theirs
         self._work_left = MAX_WORK * value.entry.nbytes
-        self._steps_left = MAX_STEPS
-        self._is_early = False
         self._follow(value)
-        if 2 * self.own_share > value.entry.nbytes:
+        if 2 * self._own_share > value.entry.nbytes:
             raise _Obstacle(Fate.NO_SOURCE)
-        if self._is_early:
-            raise _Obstacle(Fate.IN_USE)
 
     def _follow(self, value: Value) -> None:
         if value.step is None:
             raise _Obstacle(Fate.NO_SOURCE)
-        self._steps_left -= 1
         self._spend(value)
-        for source in value.sources:
+        for source in reversed(value.sources):
+            if self.in_use:
+                return
             if isinstance(source, Tensor):
                 self.extra_bytes += source.nbytes
-                self.own_share += source.nbytes
-            elif source.recipe is not None and _is_saved(source):
-                self._spend(source)
-                self.needs.append(source)
-            elif source.check() and not source.is_private():
-                self._is_early = True
+                self._own_share += source.nbytes
+            elif source.check() and source.is_in_use():
+                self.in_use = source
             elif _is_saved(source):
                 self._need(source)
             else:
@@ -107,32 +93,33 @@ class _Plan:
 
     def _need(self, value: Value) -> None:
         self.needs.append(value)
-        claims = living(value.claims)
-        if all(claim.is_spare for claim in claims):
+        if value.is_freed:
+            self._spend(value)
+        elif not value.entry.is_needed:
             self.extra_bytes += value.entry.nbytes
-            self.own_share += value.entry.nbytes // len(claims)
+            self._own_share += value.entry.nbytes // len(value.claims)
 
     def _spend(self, value: Value) -> None:
         self._work_left -= value.entry.nbytes
-        if self._work_left < 0 or self._steps_left < 0:
+        if self._work_left < 0:
             raise _Obstacle(Fate.TOO_FAR)
 
 
 def _is_saved(value: Value) -> bool:
-    return (value.recipe is not None or value.is_intact) and bool(living(value.claims))
+    return value.is_intact and bool(value.claims)
 
 
-def _free(value: Value, plan: _Plan, saves: list[Save]) -> None:
+def _free(value: Value, plan: _Plan) -> None:
+    saves = value.claims.saves()
     if any(save.is_stale for save in saves):
         raise _Obstacle(Fate.WRITTEN)  # it has to stay, and raise as it does in stock
-    if value.depth + 1 + max(map(_height, plan.needs), default=0) > MAX_DEPTH:
+    if value.depth + _height(plan.needs) > MAX_DEPTH:
         raise _Obstacle(Fate.TOO_FAR)
     recipe = Recipe(_formula(value), value.claims)
     for save in saves:
         save.let_go(recipe)
-    value.recipe, value.needs = recipe, plan.needs
+    value.needs = plan.needs
     value.entry.fate, value.entry.extra_bytes = Fate.FREED, plan.extra_bytes
-    value.forget_step()
     _deepen(value)
 
 
@@ -146,13 +133,15 @@ def _source(source: Value | Tensor) -> Tensor | Save | Formula:
         return source
     if not _is_saved(source):
         return _formula(source)
-    claim = living(source.claims)[0].another()
-    source.claims.append(weakref.ref(claim))
+    claim = source.claims.any().another()
+    source.claims.join(claim)
+    source.entry.is_needed = True
     return claim
 
 
-def _height(value: Value) -> int:
-    return 0 if value.recipe is None else 1 + max(map(_height, value.needs), default=0)
+def _height(needs: Sequence[Value]) -> int:
+    """The longest chain of freed values that would end in one with these needs."""
+    return 1 + max((_height(each.needs) for each in needs if each.is_freed), default=0)
 
 
 def _deepen(value: Value) -> None:

@@ -20,13 +20,14 @@ class Fate(Enum):
     EXTRA = "small operands and the parts of joins, in place of what was freed"
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Entry:
     """One storage."""
 
     maker: str
     nbytes: int
     fate: Fate
+    is_needed: bool = False  # by a node or a recipe, and not just kept in case
     extra_bytes: int = 0  # held in its place
 
 

@@ -52,11 +52,20 @@ _ESCAPES = frozenset(
     | {"untyped_storage", "storage", "_typed_storage", "share_memory_", "apply_", "map_", "map2_"}
     | {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
 )
-CUDA_POINTER = Tensor.__cuda_array_interface__.__get__
+_CUDA_POINTER = Tensor.__cuda_array_interface__.__get__
 # Collectives and custom operators need not count their writes either.
 _OPAQUE_MODULES = ("torch.distributed", "torch._ops", "torch.ops", "torch._higher_order_ops")
+# These only ever make a view: they save nothing, and write nothing.
+_VIEWS = frozenset(
+    {"view", "view_as", "expand", "expand_as", "transpose", "permute", "t", ".T", ".mT", "detach"}
+    | {"squeeze", "unsqueeze", "unflatten", "chunk", "split", "unbind", "select"}
+)
 
 
-def may_write_unseen(name: str, func: Callable[..., Any]) -> bool:
+def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
     module = getattr(func, "__module__", None) or ""
-    return name in _ESCAPES or module.startswith(_OPAQUE_MODULES)
+    return name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES)
+
+
+def is_harmless(name: str | None) -> bool:
+    return name is None or name in _VIEWS

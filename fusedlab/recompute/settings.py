@@ -8,6 +8,7 @@ import torch
 from torch.backends import cudnn, mkldnn
 
 from fusedlab.observe.interrupts import interrupt_safe
+from fusedlab.recompute.internals import is_any_autocast_on, libraries_enabled
 
 
 class Settings(NamedTuple):
@@ -15,7 +16,7 @@ class Settings(NamedTuple):
     autocast: torch.dtype | None
     default_dtype: torch.dtype
     threads: int  # they decide which elements a vector loop leaves to its scalar tail
-    libraries: tuple[object, object]
+    libraries: tuple[bool, bool]
 
     @classmethod
     def now(cls, device_type: str) -> Self:
@@ -24,7 +25,7 @@ class Settings(NamedTuple):
             autocast_dtype(device_type),
             torch.get_default_dtype(),
             torch.get_num_threads(),
-            (mkldnn.enabled, cudnn.enabled),
+            libraries_enabled(),
         )
 
     def restored(self) -> AbstractContextManager[None]:
@@ -49,7 +50,7 @@ class Settings(NamedTuple):
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    is_on = is_any_autocast_on() and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,61 +11,64 @@ from fusedlab.recompute.settings import Settings
 
 _ALIGNMENT = 16  # elements; a CUDA kernel may choose its algorithm by a pointer's alignment
 
-
-class View(NamedTuple):
-    """Where a tensor lies in its storage. Strides decide which kernel runs, and how it rounds."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> Self:
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
-
-    @property
-    def span(self) -> int:
-        """The number of elements from its first to its last."""
-        steps = zip(self.shape, self.strides, strict=True)
-        return 0 if 0 in self.shape else 1 + sum((size - 1) * stride for size, stride in steps)
-
-    def on(self, memory: Tensor) -> Tensor:
-        return memory.as_strided(*self)
+# A tensor's shape, strides and offset. Strides decide which kernel runs, and so how it rounds.
+View = tuple[tuple[int, ...], tuple[int, ...], Any]
 
 
-class Slot(NamedTuple):
+def view_of(tensor: Tensor) -> View:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def span_of(tensor: Tensor) -> int:
+    """The number of places in memory from the tensor's first element to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
+@dataclass(slots=True)
+class Slot:
     """Stands for a tensor among a step's arguments."""
 
-    view: View
+    source: int
+    view: View | None  # None takes the source as it is
     requires_grad: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Step:
     """A call with a slot for each tensor."""
 
     func: Callable[..., Any]
-    args: tuple[Any, ...]
+    args: list[Any]
     kwargs: dict[str, Any]
     settings: Settings
-    writes: bool = False  # into its first tensor
+    writes: bool = False  # into its first source
     inner: int | None = None  # it stands for this one of the call's saves, and not for its result
 
     def run(self, memories: list[Tensor]) -> Tensor:
         """Make the call. Each memory is any tensor on the storage that a slot looks into."""
-        remaining = iter(memories)
-
-        def fill(slot: Slot) -> Tensor:
-            tensor = slot.view.on(next(remaining))
-            if self.inner is None:
-                return tensor
-            return tensor.detach().requires_grad_(slot.requires_grad)
-
-        args, kwargs = substitute(Slot, fill, self.args, self.kwargs)
+        args = self._filled(self.args, memories)
+        kwargs = dict(zip(self.kwargs, self._filled(self.kwargs.values(), memories), strict=True))
         with self.settings.restored():
             if self.inner is None:
                 return self.func(*args, **kwargs)
             return saves_of(self.func, *args, **kwargs)[self.inner]
+
+    def _filled(self, items: Any, memories: list[Tensor]) -> list[Any]:
+        filled = []
+        for item in items:
+            if type(item) is Slot:
+                slot, item = item, memories[item.source]
+                if slot.view is not None:
+                    item = item.as_strided(*slot.view)
+                if self.inner is not None:
+                    item = item.detach().requires_grad_(slot.requires_grad)
+            elif type(item) is list:
+                item = self._filled(item, memories)
+            filled.append(item)
+        return filled
 
 
 def saves_of(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Tensor]:
@@ -79,37 +82,23 @@ def saves_of(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Ten
     return saves
 
 
-def substitute(
-    kind: type, change: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Change each argument of a kind, in order. Lists are copied, as their owner may edit them."""
-    new_args = _changed(args, kind, change)
-    return new_args, {name: _changed(item, kind, change) for name, item in kwargs.items()}
-
-
-def _changed(item: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(item, kind):
-        return change(item)
-    if isinstance(item, (list, tuple)):
-        return tuple(_changed(each, kind, change) for each in item)
-    return item
-
-
-def snapshot(tensor: Tensor) -> tuple[Tensor, View]:
+def snapshot(tensor: Tensor) -> tuple[Tensor, View | None]:
     """A private copy of the memory that a tensor spans, and the tensor's place in that copy."""
-    view = View.of(tensor)
-    lead = view.offset % _ALIGNMENT
-    stretch = View((lead + view.span,), (1,), view.offset - lead)
-    return stretch.on(tensor.detach()).clone(), view._replace(offset=lead)
+    shape, strides, offset = view_of(tensor)
+    lead = offset % _ALIGNMENT
+    if not lead and tensor.is_contiguous():
+        return tensor.detach().clone(), None
+    stretch = tensor.detach().as_strided((lead + span_of(tensor),), (1,), offset - lead)
+    return stretch.clone(), (shape, strides, lead)
 
 
 def copy_of(memory: Tensor) -> Tensor:
     """A copy of the tensor's whole storage."""
     length = memory.untyped_storage().nbytes() // memory.element_size()
-    return View((length,), (1,), 0).on(memory).clone()
+    return memory.as_strided((length,), (1,), 0).clone()
 
 
-def convert(tensor: Tensor, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def convert(tensor: Tensor, strides: list[int], dtype: torch.dtype) -> Tensor:
     """What any cast or copy comes to."""
     return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 

@@ -1,15 +1,16 @@
 """What is known of each storage that a forward pass touches."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from fusedlab.observe import internals
-from fusedlab.recompute.internals import tensors_sharing
+from fusedlab.recompute.internals import tensors_on
 from fusedlab.recompute.report import Entry, Fate
-from fusedlab.recompute.saves import Recipe, Save, living
+from fusedlab.recompute.saves import Claims, Save
 from fusedlab.recompute.steps import Step
 
 
@@ -19,17 +20,23 @@ class Value:
 
     entry: Entry
     storage: Callable[[], UntypedStorage | None]  # a weak reference
-    dtype: object
+    dtype: torch.dtype
+    is_intact: bool = False  # the storage was made in the block, and surely still holds this value
     counter: Tensor | None = None
     version: int | None = None
-    is_intact: bool = False  # the storage was made in the block, and surely still holds this value
-    claims: list[weakref.ref[Save]] = field(default_factory=list)
+    claims: Claims = field(default_factory=Claims)
+
     step: Step | None = None
-    sources: list["Value | Tensor"] = field(default_factory=list)
-    spares: list[Save] = field(default_factory=list)  # keep sources alive until its fate is known
-    recipe: Recipe | None = None  # once it has been freed
-    needs: list["Value"] = field(default_factory=list)  # the saved values that the recipe reads
+    sources: Sequence["Value | Tensor"] = ()
+    length: int = 0  # the most steps since a value that was saved
+    spares: Sequence[Save] = ()  # keep sources alive until its fate is known
+
+    needs: Sequence["Value"] = ()  # once freed, the saved values that its recipe reads
     depth: int = 0  # the longest chain of freed values that leads here
+
+    @property
+    def is_freed(self) -> bool:
+        return self.entry.fate is Fate.FREED
 
     def check(self) -> bool:
         """Whether it is still intact. The counter tells of writes that the mode did not see."""
@@ -43,54 +50,44 @@ class Value:
             self.is_intact = False
             self.entry.fate = Fate.WRITTEN
 
-    def is_private(self) -> bool:
-        """Whether only our saves can reach the storage. If so, nothing can write to it again."""
-        saves = living(self.claims)
-        if not saves:
-            return self.storage() is None
-        return tensors_sharing(saves[0].tensor) == len(saves)
-
-    def claim(self, save: Save) -> None:
-        save.entry = self.entry
-        if self.is_intact:
-            save.tensor = save.tensor.detach()  # no one else has this, so it counts as one user
-            self.claims.append(weakref.ref(save))
+    def is_in_use(self) -> bool:
+        """Whether more than our saves can reach it. If not, nothing can write to it ever again."""
+        storage = self.storage()
+        return self.is_intact and storage is not None and tensors_on(storage) > len(self.claims)
 
     def forget_step(self) -> None:
-        self.step, self.sources, self.spares = None, [], []
+        self.step, self.sources, self.spares, self.length = None, (), (), 0
 
 
 class Values:
     """The present value of each storage."""
 
     def __init__(self) -> None:
-        self._by_storage = weakref.WeakKeyDictionary[UntypedStorage, Value]()
+        self._by_storage: dict[weakref.ref[UntypedStorage], Value] = {}
 
-    def find(self, tensor: Tensor) -> Value | None:
-        storage = internals.storage_of(tensor)
-        return None if storage is None else self._by_storage.get(storage)
+    def find(self, storage: UntypedStorage) -> Value | None:
+        return self._by_storage.get(weakref.ref(storage))
 
-    def intact(self, tensor: Tensor) -> Value | None:
-        value = self.find(tensor)
-        return value if value and value.check() and value.dtype == tensor.dtype else None
+    def add(self, tensor: Tensor, maker: str, fate: Fate) -> Value:
+        storage = tensor.untyped_storage()
+        key = weakref.ref(storage, self._by_storage.pop)
+        entry = Entry(maker, storage.nbytes(), fate)
+        value = self._by_storage[key] = Value(entry, weakref.ref(storage), tensor.dtype)
+        return value
 
     def begin(self, tensor: Tensor, maker: str) -> Value:
         """A call has just filled the tensor, and no one has had the chance to write to it."""
         value = self.add(tensor, maker, Fate.COSTLY)
-        value.counter, value.version = internals.counter_of(tensor), internals.version(tensor)
         value.is_intact = True
-        return value
-
-    def add(self, tensor: Tensor, maker: str, fate: Fate) -> Value:
-        storage = tensor.untyped_storage()
-        value = Value(Entry(maker, storage.nbytes(), fate), weakref.ref(storage), tensor.dtype)
-        self._by_storage[storage] = value
+        if type(tensor) is Tensor:  # a fake one has no values to go wrong
+            value.counter = internals.plain_counter_of(tensor)
+            value.version = internals.version(tensor)
         return value
 
     def spoil(self, tensors: list[Tensor]) -> None:
-        for value in filter(None, map(self.find, tensors)):
-            value.spoil()
+        for storage in map(internals.storage_of, tensors):
+            if storage is not None and (value := self.find(storage)):
+                value.spoil()
 
-    def spoil_all(self) -> None:
-        for value in list(self._by_storage.values()):
-            value.spoil()
+    def clear(self) -> None:
+        self._by_storage.clear()
