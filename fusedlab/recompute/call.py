@@ -1,15 +1,18 @@
 """One call under `lean`, and what it saves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from fusedlab.observe import internals
+from fusedlab.recompute.internals import version
 from fusedlab.recompute.saves import Save
+from fusedlab.recompute.values import Value
 
 _COPY_NODES = ("ToCopyBackward0", "CloneBackward0")
+Known = dict[int, Value]  # by the id of an argument
 
 
 @dataclass(slots=True)
@@ -19,16 +22,21 @@ class SavingCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     tensors: list[Tensor]
-    saved: list[tuple[Tensor, Save | None]]  # None for a weight or other leaf, which stays anyway
-    copies: list[tuple[Tensor, Tensor]]  # an argument, and a saved copy of it
+    # Before it runs:
+    storages: list[UntypedStorage] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    known: Known = field(default_factory=dict)
+    # While it runs. A weight or other leaf comes with None, as it stays in memory anyway.
+    saved: list[tuple[Tensor, Save | None]] = field(default_factory=list)
+    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (argument, saved copy)
 
     def save(self, tensor: Tensor) -> Save:
         node, base = tensor.grad_fn, internals.base_of(tensor)
         if node is None:  # a leaf stays itself, as in stock
-            save = Save(tensor, internals.version(tensor))
+            save = Save(tensor, version(tensor))
         else:  # a saved output would keep its own node alive
             origin = (tensor.output_nr, node.name())
-            save = Save(tensor.detach(), internals.version(tensor), origin)
+            save = Save(tensor.detach(), version(tensor), origin)
             if base is not tensor or origin[1] in _COPY_NODES:
                 self._look_for_copy(base)
         stays = type(base) is nn.Parameter or (node is None and tensor.requires_grad)
@@ -56,5 +64,5 @@ class Packer:
     def __call__(self, tensor: Tensor) -> Save:
         with internals.no_function_modes():
             if self.call is None:  # on a thread that has inherited the hooks
-                return Save(tensor.detach(), internals.version(tensor))
+                return Save(tensor.detach(), version(tensor))
             return self.call.save(tensor)

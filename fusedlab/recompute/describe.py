@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fusedlab.recompute import norms
-from fusedlab.recompute.call import SavingCall
+from fusedlab.recompute.call import Known, SavingCall
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.rules import Kind
-from fusedlab.recompute.settings import Settings
+from fusedlab.recompute.settings import Settings, autocast_dtype
 from fusedlab.recompute.steps import Slot, Step, as_it_is, convert, snapshot, span_of, view_of
 from fusedlab.recompute.values import Value
 
@@ -19,27 +19,31 @@ SMALL = 8  # an operand this many times smaller than the result is copied, and m
 MAX_STEPS = 16  # from one saved value to the next
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 
-Known = dict[int, Value | None]  # by the id of each argument, its value before the call
-
 
 def describe_result(
-    value: Value, result: Tensor, call: SavingCall, kind: Kind, known: Known, writes: bool
+    value: Value, result: Tensor, call: SavingCall, kind: Kind, writes: bool
 ) -> None:
     if kind is Kind.COPY:
-        describe_copy(value, result, call.tensors[0], known)
+        describe_copy(value, result, call.tensors[0], call.known)
     elif call.func in norms.WITH_STATISTICS:
         func, kwargs, constants = norms.to_repeat(call)
-        _Operands(result, known, constants=constants).describe(value, func, (), kwargs)
+        _Operands(result, call.known, constants=constants).describe(value, func, (), kwargs)
+    elif call.name == "prelu" and autocast_dtype(result.device.type):
+        return  # it may have read an older weight, from autocast's cache
     elif call.kwargs.get("out") is None:
-        _Operands(result, known, writes).describe(value, call.func, call.args, call.kwargs)
+        _Operands(result, call.known, writes).describe(value, call.func, call.args, call.kwargs)
 
 
-def describe_inner(value: Value, index: int, result: Value, call: SavingCall) -> None:
-    """The value is something that the call saved on the way to its result."""
-    step = result.step
-    is_small = value.entry.nbytes * SMALL <= result.entry.nbytes
-    if step and not (is_small or step.writes) and call.func not in norms.WITH_STATISTICS:
-        value.step, value.sources = replace(step, inner=index), result.sources
+def can_repeat_inner(nbytes: int, result: Value, call: SavingCall) -> bool:
+    """Whether something that a call saved on the way to its result is worth repeating the call."""
+    if nbytes * SMALL <= result.entry.nbytes or call.func in norms.WITH_STATISTICS:
+        return False
+    return result.step is not None and not result.step.writes
+
+
+def describe_inner(value: Value, index: int, result: Value) -> None:
+    assert result.step is not None
+    value.step, value.sources = replace(result.step, inner=index), result.sources
 
 
 def describe_copy(value: Value, copy: Tensor, original: Tensor, known: Known) -> None:

@@ -1,6 +1,7 @@
 """The private PyTorch APIs that only `lean` needs."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -14,6 +15,7 @@ from fusedlab.observe import internals
 _C: Any = torch._C
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _plain_kinds: dict[tuple[type, int], bool] = {}
+version: Callable[[Tensor], int] = attrgetter("_version")  # of a plain tensor, and quickly
 
 
 def tensors_on(storage: UntypedStorage) -> int:
@@ -43,13 +45,18 @@ def is_any_autocast_on() -> bool:
     return _C._is_any_autocast_enabled()
 
 
-def in_custom_function() -> bool:
-    """A Function's forward, like inference mode, runs with forward-mode gradients off."""
-    return not _C._is_fwd_grad_enabled()
+def may_run_again_elsewhere() -> bool:
+    """Whether this may be either forward pass of a checkpoint, or is being traced.
 
-
-def in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    A checkpoint of one kind sets hooks. The other kind is a Function, whose forward runs with
+    forward-mode gradients off, and it runs its code again during backward.
+    """
+    return (
+        internals.has_saved_tensor_hooks()
+        or not _C._is_fwd_grad_enabled()
+        or _C._current_graph_task_id() != -1
+        or _C._is_tracing()
+    )
 
 
 def body_of(function: Any) -> Callable[..., Any]:

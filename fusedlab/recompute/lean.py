@@ -41,4 +41,4 @@ def _leaning() -> Iterator[LeanReport]:
             yield report
         finally:
             internals.swap_mode_stack(lambda modes: [each for each in modes if each is not mode])
-    mode.finish()
+            mode.finish()

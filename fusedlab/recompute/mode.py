@@ -16,7 +16,7 @@ from fusedlab.ops.internals import is_transformed
 from fusedlab.recompute import dropout
 from fusedlab.recompute.attention import attention
 from fusedlab.recompute.call import Packer, SavingCall
-from fusedlab.recompute.internals import body_of, in_backward, in_custom_function, is_plain
+from fusedlab.recompute.internals import body_of, is_plain, may_run_again_elsewhere
 from fusedlab.recompute.notes import Notes
 from fusedlab.recompute.report import LeanReport
 from fusedlab.recompute.rules import is_harmless, may_write_unseen
@@ -78,7 +78,7 @@ class LeanMode(Economiser):
         if treatment is _Treatment.BACKWARD:
             self.finish()
             return func(*args, **kwargs)
-        call = SavingCall(name, func, args, kwargs, tensors_in((*args, *kwargs.values())), [], [])
+        call = SavingCall(name, func, args, kwargs, tensors_in((*args, *kwargs.values())))
         with internals.no_function_modes():
             steps_aside = treatment is _Treatment.ASIDE or _has_to_step_aside(call)
         if steps_aside:
@@ -100,7 +100,7 @@ class LeanMode(Economiser):
     @interrupts.holds_interrupts
     def _run(self, call: SavingCall) -> Any:
         with internals.no_function_modes():
-            before = self._notes.before(call)
+            self._notes.before(call)
         self._packer.call = call
         is_hooked = internals.push_over_saved_tensor_hooks(self._packer, unpack)
         try:
@@ -114,7 +114,7 @@ class LeanMode(Economiser):
             if is_hooked:
                 internals.pop_saved_tensor_hooks()
         with internals.no_function_modes():
-            self._notes.after(call, before, result)
+            self._notes.after(call, result)
             if call.saved:
                 self._notes.tick()
         interrupts.deliver()
@@ -129,12 +129,5 @@ class LeanMode(Economiser):
 
 
 def _has_to_step_aside(call: SavingCall) -> bool:
-    """A checkpoint will run its forward again outside `lean`, and must get the same from it."""
-    return (
-        internals.has_saved_tensor_hooks()
-        or in_custom_function()
-        or in_backward()
-        or is_transformed()
-        or torch.jit.is_tracing()
-        or not all(map(is_plain, call.tensors))
-    )
+    """A checkpoint runs its code twice, once outside `lean`, and must get the same both times."""
+    return may_run_again_elsewhere() or is_transformed() or not all(map(is_plain, call.tensors))

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlab.observe import internals
 from fusedlab.observe.calls import tensors_in
 from fusedlab.recompute import describe
 from fusedlab.recompute.call import SavingCall
-from fusedlab.recompute.describe import Known
-from fusedlab.recompute.internals import is_plain
+from fusedlab.recompute.internals import is_plain, version
 from fusedlab.recompute.release import Waiting
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.rules import CHEAP, Kind
-from fusedlab.recompute.saves import Save
+from fusedlab.recompute.saves import Claims, Save
 from fusedlab.recompute.values import Value, Values
 
-Before = tuple[Known, list[int | None]]  # each argument's value, and its version
+# Freeing a tensor takes the same Python time at any size. It stays if it is below both of these.
+NEGLIGIBLE_BYTES = 2**18
+NEGLIGIBLE_SHARE = 16  # that part of the largest tensor saved so far
 
 
 class Notes:
@@ -28,35 +28,29 @@ class Notes:
         self.values = Values()
         self._waiting = Waiting()
         self._entries = weakref.WeakSet[Entry]()
+        self._loose = Claims()  # saves with no value: they stay, and only the report needs them
+        self._largest = 0
 
-    def before(self, call: SavingCall) -> Before:
-        known: Known = {}
+    def before(self, call: SavingCall) -> None:
         for tensor in call.tensors:
-            value = self.values.find(tensor.untyped_storage())
-            is_usable = value and value.check() and value.dtype is tensor.dtype
-            known[id(tensor)] = value if is_usable else None
-        return known, list(map(internals.version, call.tensors))
+            call.storages.append(storage := tensor.untyped_storage())
+            call.versions.append(version(tensor))
+            value = self.values.find(storage)
+            if value and value.check() and value.dtype is tensor.dtype:
+                call.known[id(tensor)] = value
 
-    def after(self, call: SavingCall, before: Before, result: Any) -> None:
-        known, versions = before
-        overwritten = []
-        for tensor, version in zip(call.tensors, versions, strict=True):
-            if internals.version(tensor) != version:
-                self.values.spoil([tensor])
-                overwritten += [id(tensor)] if known[id(tensor)] else []
+    def after(self, call: SavingCall, result: Any) -> None:
+        overwritten = self._note_writes(call)
         for original, copy in call.copies:
-            self._note_copy(call, original, copy, known)
+            self._note_copy(call, original, copy)
         made = None
         for tensor in tensors_in(result):
             if (writes := id(tensor) in overwritten) or self._is_new(tensor, call):
                 value = self.values.begin(tensor, call.name)
                 if tensor is result and (kind := CHEAP.get(call.func)) and torch.is_grad_enabled():
-                    value.entry.fate, made = Fate.NO_SOURCE, value
-                    describe.describe_result(value, tensor, call, kind, known, writes)
-                    if kind is Kind.JOIN and value.step:
-                        self._keep_parts(value, call, known)
+                    self._note_step(made := value, tensor, call, kind, writes)
         for index, (tensor, save) in enumerate(call.saved):
-            if save and is_plain(tensor):
+            if save:
                 self._note_save(call, index, save, tensor, made)
 
     def tick(self) -> None:
@@ -67,37 +61,72 @@ class Notes:
         self._waiting.sweep()
         self._waiting = Waiting()
         self.values.clear()
-        entries = list(self._entries)
+        loose = {}
+        for save in self._loose.saves():
+            assert isinstance(save.content, Tensor)
+            storage = save.content.untyped_storage()
+            maker = f"{save.inside} (inside)" if save.inside else "an input"
+            fate = Fate.COSTLY if save.inside else Fate.OUTSIDE
+            loose[storage] = Entry(maker, storage.nbytes(), fate)
+        entries = [*self._entries, *loose.values()]
         self._entries.clear()
+        self._loose.clear()
+        self._largest = 0
         return entries
 
-    def _note_copy(self, call: SavingCall, original: Tensor, copy: Tensor, known: Known) -> None:
+    def _note_writes(self, call: SavingCall) -> list[int]:
+        """Return the ids of the known tensors that the call wrote to."""
+        if (versions := list(map(version, call.tensors))) == call.versions:
+            return []
+        changes = zip(call.tensors, versions, call.versions, strict=True)
+        written = [tensor for tensor, new, old in changes if new != old]
+        self.values.spoil(written)
+        return [id(tensor) for tensor in written if id(tensor) in call.known]
+
+    def _note_step(
+        self, value: Value, result: Tensor, call: SavingCall, kind: Kind, writes: bool
+    ) -> None:
+        if value.entry.nbytes < min(NEGLIGIBLE_BYTES, self._largest // NEGLIGIBLE_SHARE):
+            value.entry.fate = Fate.SMALL
+            return
+        value.entry.fate = Fate.NO_SOURCE
+        describe.describe_result(value, result, call, kind, writes)
+        if kind is Kind.JOIN and value.step:
+            self._keep_parts(value, call)
+
+    def _note_copy(self, call: SavingCall, original: Tensor, copy: Tensor) -> None:
         if self._is_new(copy, call):
             value = self.values.begin(copy, f"{call.name} (a copy)")
             value.entry.fate = Fate.NO_SOURCE
-            describe.describe_copy(value, copy, original, known)
+            describe.describe_copy(value, copy, original, call.known)
             # The copy is saved, which the original may never be.
-            known[id(original)] = describe.read_back(original, copy, value) or known[id(original)]
+            if told := describe.read_back(original, copy, value):
+                call.known[id(original)] = told
 
-    def _keep_parts(self, join: Value, call: SavingCall, known: Known) -> None:
+    def _keep_parts(self, join: Value, call: SavingCall) -> None:
         """Joins that share their parts, as in a DenseNet, take more memory than the parts."""
         join.spares = spares = []
         for part in call.tensors:
-            if value := known[id(part)]:
-                spares.append(spare := Save(part.detach(), internals.version(part)))
+            if value := call.known.get(id(part)):
+                spares.append(spare := Save(part.detach(), version(part)))
                 self._claim(value, spare)
         self._waiting.add(join)
 
     def _note_save(
         self, call: SavingCall, index: int, save: Save, tensor: Tensor, made: Value | None
     ) -> None:
-        value = self.values.find(tensor.untyped_storage())
-        if value is None and self._is_new(tensor, call):
-            value = self.values.begin(tensor, f"{call.name} (inside)")
-            if made:
-                describe.describe_inner(value, index, made, call)
-        elif value is None:
-            value = self.values.add(tensor, "an input", Fate.OUTSIDE)
+        if not is_plain(tensor):
+            return
+        storage = tensor.untyped_storage()
+        value = self.values.find(storage)
+        if value is None and storage not in call.storages:
+            save.inside = call.name
+            if made and describe.can_repeat_inner(storage.nbytes(), made, call):
+                value = self.values.begin(tensor, f"{call.name} (inside)")
+                describe.describe_inner(value, index, made)
+        if value is None:
+            self._loose.join(save)
+            return
         if value.dtype is not tensor.dtype:
             value.spoil()
         if value.is_intact and save.content is tensor:
@@ -105,6 +134,7 @@ class Notes:
         if not value.entry.is_needed:
             value.entry.is_needed = True
             self._entries.add(value.entry)
+            self._largest = max(self._largest, value.entry.nbytes)
         self._claim(value, save)
 
     def _claim(self, value: Value, save: Save) -> None:
@@ -117,6 +147,6 @@ class Notes:
         if not is_plain(tensor) or call.name == ".grad":
             return False
         storage = tensor.untyped_storage()
-        if self.values.find(storage) or storage in map(Tensor.untyped_storage, call.tensors):
+        if storage in call.storages or self.values.find(storage):
             return False
         return storage.resizable() and storage.nbytes() > 0  # NumPy's memory is not resizable

@@ -14,6 +14,7 @@ class Fate(Enum):
     COSTLY = "not cheap to compute again"
     NO_SOURCE = "what it came from is not held"
     TOO_FAR = "too many steps from what is held"
+    SMALL = "too small to be worth the time"
     IN_USE = "your code still has it, or what it came from"
     WRITTEN = "it was written to, or could be unseen"
     OUTSIDE = "it was made where lean does not look"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.observe import internals
+from fusedlab.recompute.internals import version
 from fusedlab.recompute.report import Entry
 from fusedlab.recompute.steps import Step, View, copy_of, view_of
 
@@ -22,20 +23,21 @@ class Save:
     """One claim on a tensor, by a backward node or by a recipe."""
 
     content: Tensor | Freed
-    version: int | None
+    version: int
     origin: tuple[int, str] | None = None  # which output of which node the tensor is
     entry: Entry | None = None  # the report counts the storage as long as this is held
+    inside: str | None = None  # the call that made the tensor for its own use
     ready: Tensor | None = None  # computed already, when another claim asked
 
     @property
     def is_stale(self) -> bool:
-        return isinstance(self.content, Tensor) and internals.version(self.content) != self.version
+        return isinstance(self.content, Tensor) and version(self.content) != self.version
 
     def another(self) -> "Save":
         """A second claim on the same memory, which can outlive this one."""
         if isinstance(self.content, Freed):
-            return Save(self.content, None, entry=self.entry)
-        return Save(self.content.detach(), internals.version(self.content), entry=self.entry)
+            return Save(self.content, self.version, entry=self.entry)
+        return Save(self.content.detach(), version(self.content), entry=self.entry)
 
     def let_go(self, recipe: "Recipe") -> None:
         assert isinstance(self.content, Tensor)
@@ -50,13 +52,13 @@ class Save:
                 memory = content.recipe.serve()
             self.ready = None
             return memory
-        if (version := internals.version(content)) != self.version:
+        if (found := version(content)) != self.version:
             # Hooks switch PyTorch's own check off.
             origin = ", which is output {} of {},".format(*self.origin) if self.origin else ""
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 f"inplace operation: [{content.type()} {list(content.shape)}]{origin} is at "
-                f"version {version}; expected version {self.version} instead. "
+                f"version {found}; expected version {self.version} instead. "
                 "Hint: fusedlab.explain names the line."
             )
         return content

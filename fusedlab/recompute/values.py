@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fusedlab.observe import internals
-from fusedlab.recompute.internals import tensors_on
+from fusedlab.recompute.internals import tensors_on, version
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.saves import Claims, Save
 from fusedlab.recompute.steps import Step
@@ -40,7 +40,7 @@ class Value:
 
     def check(self) -> bool:
         """Whether it is still intact. The counter tells of writes that the mode did not see."""
-        if self.counter is not None and internals.version(self.counter) != self.version:
+        if self.counter is not None and version(self.counter) != self.version:
             self.spoil()
         return self.is_intact
 
@@ -68,20 +68,15 @@ class Values:
     def find(self, storage: UntypedStorage) -> Value | None:
         return self._by_storage.get(weakref.ref(storage))
 
-    def add(self, tensor: Tensor, maker: str, fate: Fate) -> Value:
-        storage = tensor.untyped_storage()
-        key = weakref.ref(storage, self._by_storage.pop)
-        entry = Entry(maker, storage.nbytes(), fate)
-        value = self._by_storage[key] = Value(entry, weakref.ref(storage), tensor.dtype)
-        return value
-
     def begin(self, tensor: Tensor, maker: str) -> Value:
         """A call has just filled the tensor, and no one has had the chance to write to it."""
-        value = self.add(tensor, maker, Fate.COSTLY)
-        value.is_intact = True
+        storage = tensor.untyped_storage()
+        entry = Entry(maker, storage.nbytes(), Fate.COSTLY)
+        value = Value(entry, weakref.ref(storage), tensor.dtype, is_intact=True)
+        self._by_storage[weakref.ref(storage, self._by_storage.pop)] = value
         if type(tensor) is Tensor:  # a fake one has no values to go wrong
             value.counter = internals.plain_counter_of(tensor)
-            value.version = internals.version(tensor)
+            value.version = version(tensor)
         return value
 
     def spoil(self, tensors: list[Tensor]) -> None:
