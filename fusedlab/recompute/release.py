@@ -4,7 +4,7 @@ Only once the program has let go of it, and of all that its recipe reads. No wri
 of them after that, by whatever means, so the recipe is right for good.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
 from torch import Tensor
 
@@ -65,7 +65,7 @@ class _Plan:
     """The steps that lead to a value from snapshots and saved values. Raises if there are none."""
 
     def __init__(self, value: Value) -> None:
-        self.needs: list[Value] = []
+        self.needs: set[Value] = set()
         self.in_use = value if value.is_in_use() else None
         self.extra_bytes = 0  # held for this plan alone, so far
         self._own_share = 0  # of those, once other plans have taken theirs
@@ -92,7 +92,9 @@ class _Plan:
                 self._follow(source)
 
     def _need(self, value: Value) -> None:
-        self.needs.append(value)
+        if value in self.needs:
+            return
+        self.needs.add(value)
         if value.is_freed:
             self._spend(value)
         elif not value.entry.is_needed:
@@ -139,7 +141,7 @@ def _source(source: Value | Tensor) -> Tensor | Save | Formula:
     return claim
 
 
-def _height(needs: Sequence[Value]) -> int:
+def _height(needs: Collection[Value]) -> int:
     """The longest chain of freed values that would end in one with these needs."""
     return 1 + max((_height(each.needs) for each in needs if each.is_freed), default=0)
 

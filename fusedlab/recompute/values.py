@@ -1,7 +1,7 @@
 """What is known of each storage that a forward pass touches."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -31,7 +31,7 @@ class Value:
     length: int = 0  # the most steps since a value that was saved
     spares: Sequence[Save] = ()  # keep sources alive until its fate is known
 
-    needs: Sequence["Value"] = ()  # once freed, the saved values that its recipe reads
+    needs: Collection["Value"] = ()  # once freed, the saved values that its recipe reads
     depth: int = 0  # the longest chain of freed values that leads here
 
     @property
