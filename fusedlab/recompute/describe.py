@@ -30,7 +30,7 @@ def describe_result(
         _Operands(result, call.known, constants=constants).describe(value, func, (), kwargs)
     elif call.name == "prelu" and autocast_dtype(result.device.type):
         return  # it may have read an older weight, from autocast's cache
-    elif call.kwargs.get("out") is None:
+    elif call.kwargs.get("out") is None and (not writes or result is call.tensors[0]):
         _Operands(result, call.known, writes).describe(value, call.func, call.args, call.kwargs)
 
 
@@ -99,7 +99,7 @@ class _Operands:
         value.sources, value.length = self._sources, self._length + 1
 
     def _slots(self, items: Iterable[Any], may_copy: bool = True) -> list[Any]:
-        slots = []
+        slots: list[Any] = []
         for item in items:
             if isinstance(item, _CONSTANTS):
                 slots.append(item)
@@ -131,4 +131,4 @@ class _Operands:
     def _is_small(self, tensor: Tensor) -> bool:
         if self._writes and tensor.untyped_storage() is self._result.untyped_storage():
             return False  # it is too late for a copy
-        return span_of(tensor) * SMALL <= self._result.numel() or not tensor.dim()
+        return span_of(tensor) * SMALL <= self._result.numel()

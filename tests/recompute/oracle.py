@@ -20,7 +20,7 @@ class OurMasks(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func is not torch.ops.aten.bernoulli_.float:
             return func(*args, **(kwargs or {}))
-        noise, keep = args
+        noise, keep, *_ = (*args, 0.5)
         with torch._C.DisableTorchFunction():
             return noise.copy_(act_dropout(torch.ones_like(noise), "identity", 1 - keep) != 0)
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fusedlab
+from fusedlab.bench.models import resnet
 from fusedlab.recompute.rules import CHEAP
 from tests.recompute.oracle import assert_exact, assert_same
 
@@ -89,8 +90,6 @@ def test_the_copy_that_autocast_saves_is_freed():
 
 
 def test_a_residual_block_holds_only_what_its_convolutions_gave():
-    from fusedlab.bench.models import resnet
-
     x = torch.randn(2, 3, 16, 16)
     report = assert_exact(resnet((8,), 3), lambda model: model(x))
     assert "relu" not in report.held

@@ -103,6 +103,21 @@ def test_double_backward_and_a_retained_graph(x):
     assert_exact(mlp(p=0.2), forward, with_dropout=True)
 
 
+@pytest.mark.parametrize("batching", ["vmap", "is_grads_batched"])
+def test_many_gradients_at_once(batching, x):
+    model, directions = nn.Sequential(mlp(p=0.2)[:5], nn.RMSNorm(WIDTH)), torch.randn(2, *x.shape)
+
+    def gradients(block):
+        torch.manual_seed(0)
+        with OurMasks(), block():
+            y = model(x)
+        if batching == "vmap":
+            return torch.vmap(lambda each: torch.autograd.grad(y, x, each))(directions)
+        return torch.autograd.grad(y, x, directions, is_grads_batched=True)
+
+    assert_same(gradients(fusedlab.lean), gradients(nullcontext))
+
+
 def test_a_retained_graph_holds_no_more_after_backward_than_before(x):
     model = mlp()
 
@@ -287,6 +302,7 @@ def test_measure_and_estimate_see_what_it_holds(tool, lean_is, x):
         lean = tool(step, fusedlab.lean if lean_is == "inside" else nullcontext)
     assert lean.peak_bytes < 0.6 * stock.peak_bytes
     assert report.held_bytes + report.freed_bytes == stock.saved_bytes
+    assert lean.saved_bytes == pytest.approx(report.held_bytes, rel=0.05)
 
 
 def test_explain_finds_a_clean_step_clean(x):

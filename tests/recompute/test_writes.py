@@ -1,0 +1,118 @@
+"""The writes that people make between forward and backward, one by one, and the report."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import fusedlab
+from tests.recompute.oracle import assert_same
+
+LAYER_BYTES = 64 * 16 * 4
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 16))
+
+
+def gradients_after(write, model, block):
+    model = copy.deepcopy(model)
+    with block() as report:
+        loss = model(torch.linspace(-1, 1, 64 * 16).view(64, 16)).sum()
+    with torch.no_grad():
+        write(model)
+    return torch.autograd.grad(loss, list(model.parameters())), report
+
+
+def fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(model.parameters(), lr=0.1, fused=True).step()
+
+
+ALLOWED = {
+    "a bias that stock does not save": lambda model: model[0].bias.add_(1),
+    "through .data": lambda model: model[1].weight.data.mul_(2),
+    "through NumPy": lambda model: model[1].bias.detach().numpy().fill(3),
+    "a new .data": lambda model: setattr(model[1].weight, "data", torch.randn(16)),
+    "a fused optimizer": fused_step,
+}
+
+
+@pytest.mark.parametrize("name", ALLOWED)
+def test_a_write_that_stock_allows_gives_stocks_gradients(name, model):
+    torch.manual_seed(0)
+    expected, _ = gradients_after(ALLOWED[name], model, nullcontext)
+    torch.manual_seed(0)
+    got, report = gradients_after(ALLOWED[name], model, fusedlab.lean)
+    assert_same(got, expected)
+    assert list(report.freed) == ["gelu", "layer_norm"]
+
+
+def test_a_batch_norms_bias_may_be_written_as_in_stock(model):
+    model[1] = nn.BatchNorm1d(16)
+    results = [
+        gradients_after(lambda model: model[1].bias.add_(1), model, block)
+        for block in (nullcontext, fusedlab.lean)
+    ]
+    assert_same(results[1][0], results[0][0])
+    assert "batch_norm" in results[1][1].freed
+
+
+def test_a_version_error_has_pytorchs_words(model):
+    def message(block):
+        with pytest.raises(RuntimeError) as caught:
+            gradients_after(lambda model: model[1].weight.mul_(2), model, block)
+        return str(caught.value).partition("Hint")[0]
+
+    assert message(fusedlab.lean) == message(nullcontext)
+
+
+def test_what_the_program_keeps_is_not_built_on(model):
+    with fusedlab.lean() as report:
+        hidden = model[0](torch.ones(64, 16))
+        loss = model[3](F.gelu(hidden)).sum()
+    expected = F.gelu(hidden).sum(0).expand(16, 16)
+    hidden.detach().zero_()  # this backward never reaches the GELU, so stock allows it
+    torch.testing.assert_close(torch.autograd.grad(loss, model[3].weight)[0], expected)
+    assert report.freed_bytes == 0
+    assert "your code still has it" in repr(report)
+
+
+def test_an_older_weight_in_autocasts_cache_is_not_mistaken_for_the_present_one(model):
+    model[2] = nn.PReLU()
+
+    def gradient(block):
+        twin, x = copy.deepcopy(model), torch.linspace(-1, 1, 64 * 16).view(64, 16)
+        with torch.autocast("cpu"), block():
+            twin(x)
+            twin[2].weight.data.add_(1)
+            loss = twin(x).sum()
+        return torch.autograd.grad(loss, twin[3].weight)
+
+    assert_same(gradient(fusedlab.lean), gradient(nullcontext))
+
+
+def test_the_report_says_what_was_freed_and_what_is_held(model):
+    x = torch.ones(64, 16)
+    with fusedlab.lean() as report:
+        assert "filled when the block ends" in repr(report)
+        model(x[:8]).sum().backward()
+        loss = model(x).sum()
+    weight_and_bias, statistics = 2 * 16 * 4, 2 * 64 * 4
+    assert report.freed == {"gelu": LAYER_BYTES, "layer_norm": LAYER_BYTES - weight_and_bias}
+    assert report.held == {
+        "linear": LAYER_BYTES,
+        "an input": LAYER_BYTES,
+        "layer_norm (inside)": statistics,
+        "lean": weight_and_bias,
+    }
+    summary = "lean freed 7.9 KiB of the 16.5 KiB saved for backward (48%), and 8.6 KiB is still"
+    assert summary in repr(report)
+    assert summary in report._repr_html_()
+    loss.backward()
+    assert report.freed_bytes == 2 * LAYER_BYTES - weight_and_bias
