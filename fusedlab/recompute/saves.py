@@ -97,7 +97,7 @@ class Recipe(NamedTuple):
     claims: Claims
 
     def serve(self) -> Tensor:
-        with torch.no_grad():
+        with torch.no_grad(), internals.outside_transforms():
             memory = self.formula.memory()
         for save in self.claims.saves():
             save.ready = memory

@@ -18,4 +18,4 @@ def test_it_measures_the_models_that_it_can_and_names_the_missing_libraries(monk
     row = dict(zip(result.columns, result.rows[0], strict=True))
     assert row["stock held MiB"] == pytest.approx(17 / 4, rel=0.01)  # 17 tensors of 256 KiB
     assert row["lean held"] == pytest.approx(9 / 17, rel=0.01)
-    assert row["checkpoint held"] == pytest.approx(4 / 17, rel=0.01)
+    assert row["checkpoint held"] == pytest.approx(4 / 17, rel=0.03)  # and its random states
