@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlab.recompute import norms
 from fusedlab.recompute.call import Known, SavingCall
+from fusedlab.recompute.release import MAX_STEPS
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.rules import Kind
 from fusedlab.recompute.settings import Settings, autocast_dtype
@@ -16,7 +17,6 @@ from fusedlab.recompute.steps import Slot, Step, as_it_is, convert, snapshot, sp
 from fusedlab.recompute.values import Value
 
 SMALL = 8  # an operand this many times smaller than the result is copied, and may then be written
-MAX_STEPS = 16  # from one saved value to the next
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device, torch.memory_format)
 
 

@@ -10,15 +10,11 @@ from fusedlab.observe.calls import tensors_in
 from fusedlab.recompute import describe
 from fusedlab.recompute.call import SavingCall
 from fusedlab.recompute.internals import is_plain, version
-from fusedlab.recompute.release import Waiting
+from fusedlab.recompute.release import Waiting, is_negligible
 from fusedlab.recompute.report import Entry, Fate
 from fusedlab.recompute.rules import CHEAP, Kind
 from fusedlab.recompute.saves import Claims, Save
 from fusedlab.recompute.values import Value, Values
-
-# Freeing a tensor takes the same Python time at any size. It stays if it is below both of these.
-NEGLIGIBLE_BYTES = 2**18
-NEGLIGIBLE_SHARE = 16  # that part of the largest tensor saved so far
 
 
 class Notes:
@@ -86,7 +82,7 @@ class Notes:
     def _note_step(
         self, value: Value, result: Tensor, call: SavingCall, kind: Kind, writes: bool
     ) -> None:
-        if value.entry.nbytes < min(NEGLIGIBLE_BYTES, self._largest // NEGLIGIBLE_SHARE):
+        if is_negligible(value.entry.nbytes, self._largest):
             value.entry.fate = Fate.SMALL
             return
         value.entry.fate = Fate.NO_SOURCE

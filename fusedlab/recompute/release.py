@@ -13,8 +13,14 @@ from fusedlab.recompute.saves import Formula, Recipe, Save
 from fusedlab.recompute.values import Value
 
 MAX_WORK = 10  # bytes computed to get one byte back; GELU written out by hand takes 8
+MAX_STEPS = 16  # from one saved value to the next
 MAX_DEPTH = 6  # freed values that wait on each other, and so come back at the same time
 _CHECKS_A_SAVE = 8
+
+
+def is_negligible(nbytes: int, largest_saved: int) -> bool:
+    """Freeing takes the same Python time at any size, so it does not pay for a model's crumbs."""
+    return nbytes < min(2**18, largest_saved // 16)
 
 
 class Waiting:
