@@ -1,6 +1,7 @@
 """What autograd holds in place of a tensor, and how backward gets the tensor back."""
 
 import weakref
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.observe import internals
+from fusedlab.ops.internals import is_transformed
 from fusedlab.recompute.internals import version
 from fusedlab.recompute.report import Entry
 from fusedlab.recompute.steps import Step, View, copy_of, view_of
@@ -97,7 +99,8 @@ class Recipe(NamedTuple):
     claims: Claims
 
     def serve(self) -> Tensor:
-        with torch.no_grad(), internals.outside_transforms():
+        # Backward may run under vmap, as for a Jacobian. The forward pass did not.
+        with torch.no_grad(), internals.no_transforms() if is_transformed() else nullcontext():
             memory = self.formula.memory()
         for save in self.claims.saves():
             save.ready = memory
