@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 
 import pytest
@@ -56,12 +57,14 @@ def test_an_imported_file_is_mended_through_its_link(tmp_path):
     assert (tmp_path / "real.py").stat().st_mode & 0o777 == 0o750
 
 
-def test_a_read_only_file_gets_the_diff_and_no_write(tmp_path):
-    (tmp_path / "s.py").write_text(BUG, "utf-8")
-    (tmp_path / "s.py").chmod(0o444)
+def test_a_read_only_file_is_written_only_by_a_user_who_may(tmp_path):
+    script = tmp_path / "s.py"
+    script.write_text(BUG, "utf-8")
+    script.chmod(0o444)
+    expected = (0, MENDED, False) if os.access(script, os.W_OK) else (1, BUG, True)  # root may
     done = command(tmp_path, "--fix", "s.py")
-    assert (done.returncode, (tmp_path / "s.py").read_text("utf-8")) == (1, BUG)
-    assert "s.py is read-only" in done.stderr
+    assert (done.returncode, script.read_text("utf-8"), "is read-only" in done.stderr) == expected
+    assert script.stat().st_mode & 0o777 == 0o444
     assert "+z = z + 1" in done.stdout
 
 

@@ -61,5 +61,4 @@ def _obstacle(source: Source) -> str | None:
     path = Path(source.file)
     if not path.exists() or path.read_bytes() != source.encoded:
         return f"{source.name} has changed since the run"
-    is_writable = os.access(path, os.W_OK) and path.stat().st_mode & 0o222  # root can write any
-    return None if is_writable else f"{source.name} is read-only"
+    return None if os.access(path, os.W_OK) else f"{source.name} is read-only"
