@@ -44,8 +44,11 @@ def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
         return twin
 
     holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
-    with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
-        yield
+    try:
+        with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
+            yield
+    finally:  # its weak references to the real tensors would break `torch.utils.swap_tensors`
+        mode.fake_tensor_converter = fake_tensor.FakeTensorConverter()
 
 
 def _is_real(tensor: Tensor) -> bool:

@@ -40,6 +40,11 @@ class Owners:
         for block in filter(None, map(self.books.block, tensors)):
             block.part = block.part or part
 
+    def forget(self) -> None:
+        """Python 3.11 can crash if an object dies while weak references to it await collection."""
+        self._trained.clear()
+        self._modules.clear()
+
     def _see_model(self) -> None:
         """All of a model takes memory, also what this step does not run."""
         for model in running_modules():

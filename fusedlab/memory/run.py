@@ -22,6 +22,7 @@ def keeping_books(holdings: Holdings) -> Iterator[None]:
         tell(holdings.hooks.look_again)
     finally:
         holdings.books.close()
+        holdings.owners.forget()
 
 
 def sum_up(holdings: Holdings, stream: Stream, device: str, estimated: bool) -> Usage:

@@ -62,6 +62,7 @@ class Twins(Interceptor):
 
     def take_back(self) -> None:
         self.snapshot.restore()
+        self._looked_at.clear()
         self._twins.clear()
         self._originals.clear()
 
