@@ -39,7 +39,7 @@ class SavingCall:
             save = Save(tensor.detach(), version(tensor), origin)
             if base is not tensor or origin[1] in _COPY_NODES:
                 self._look_for_copy(base)
-        stays = type(base) is nn.Parameter or (node is None and tensor.requires_grad)
+        stays = isinstance(base, nn.Parameter) or (node is None and tensor.requires_grad)
         self.saved.append((tensor, None if stays else save))
         return save
 

@@ -117,4 +117,6 @@ def test_two_processes_under_ddp(tmp_path, monkeypatch):
         assert found == [("silent", 11, 12), ("silent", 6, 6)]
         assert findings[1]["written_at"]["callers"][0]["line"] == 15
     # On the other rank, the broadcast from rank 0 is the first to change the buffer.
-    assert "broadcast_buffers=False" in (tmp_path / "1.json").read_text()
+    advice = json.loads((tmp_path / "1.json").read_text())["findings"]
+    flag = "broadcast_buffers" if torch.__version__ < "2.13" else "forward_sync_buffers"
+    assert any(f"`{flag}=False`" in finding["fix"] for finding in advice)

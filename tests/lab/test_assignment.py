@@ -5,6 +5,7 @@ import csv
 import os
 import subprocess
 import sys
+import sysconfig
 
 import nbformat
 
@@ -26,7 +27,8 @@ def twice_plus_one(x):
 
 def nbgrader(course, *arguments):
     command = [sys.executable, "-m", "nbgrader", *arguments]
-    env = os.environ | {"JUPYTER_DATA_DIR": str(course / "data")}
+    path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]  # it runs `alembic`
+    env = os.environ | {"JUPYTER_DATA_DIR": str(course / "data"), "PATH": path}
     result = subprocess.run(command, cwd=course, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
