@@ -21,15 +21,20 @@ def relu(device: str, seconds: float) -> Result:
     rows: list[tuple[Cell, ...]] = []
     for power in powers:
         layers = variants("relu", device, with_compile=True)
+        layers["leaky"] = variants("leaky_relu", device)["fused"]
         times = time_layers(layers, (2**power,), dtype, device, seconds)
         fused, by_compiler = times["fused"], times.get("torch.compile")
         ratios = (times["eager"] / fused, by_compiler and by_compiler / fused)
         # Two reads, two writes and twice one bit, against a copy's one read and one write.
         copies = 2 + 1 / (8 * dtype.itemsize)
         share = 100 * copies * _copy_time(2**power, dtype, device, seconds / 4) / fused
-        rows.append((f"2^{power}", fused * 1e6, *ratios, fused / times["floor"], share))
+        floor = times["floor"]
+        rows.append(
+            (f"2^{power}", fused * 1e6, *ratios, fused / floor, share, times["leaky"] / floor)
+        )
     columns = ("elements", "fused µs", "eager ÷ fused", "torch.compile ÷ fused", "fused ÷ floor")
-    return Result(f"ReLU + dropout, {_name(dtype)}", (*columns, "% of copy bandwidth"), tuple(rows))
+    more = ("% of copy bandwidth", "leaky ReLU ÷ floor")
+    return Result(f"ReLU + dropout, {_name(dtype)}", (*columns, *more), tuple(rows))
 
 
 def family(device: str, seconds: float) -> Result:
