@@ -17,6 +17,7 @@ from IPython.utils.capture import capture_output
 
 from fusedlab.faults.programs import Trees, import_edited
 from fusedlab.observe import internals
+from fusedlab.observe.notebook import file_for_cell
 
 _BODY = "_fusedlab_cell"  # what a cell magic below ours is given to run
 
@@ -37,7 +38,7 @@ class Cell:
             self._typed.clear()
         self._typed.update((f"# {line}", line) for line in top)
         self.text = "\n" * lines_above + "".join(f"# {line}\n" for line in top) + python
-        self.file = shell.compile.cache(self.text, number)
+        self.file = file_for_cell(shell, self.text, number)
 
     def run(self, edited: Trees) -> object:
         """The value of the last expression, which the notebook would show."""

@@ -16,7 +16,7 @@ from fusedlab.faults.fixes.patch import diff
 from fusedlab.faults.fixes.search import find_patch
 from fusedlab.faults.fixes.source import Change
 from fusedlab.faults.fixes.standby import standby
-from fusedlab.observe.places import cell_number
+from fusedlab.observe.notebook import cell_number
 from fusedlab.observe.tracebacks import from_file
 
 

@@ -17,7 +17,8 @@ from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.explain import Explanation
 from fusedlab.lab.blocks import Block, Content, Verdict, code, folded, remark
 from fusedlab.memory.measure import Comparison, MemoryReport
-from fusedlab.observe.places import Owner, SourceLine, cell_number, owner_of, where
+from fusedlab.observe.notebook import cell_number
+from fusedlab.observe.places import Owner, SourceLine, owner_of, where
 from fusedlab.observe.tracebacks import without_our_frames
 
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlab.observe.internals import MODULE_CALL, running_node
+from fusedlab.observe.notebook import cell_number
 
 MAX_CALLERS = 8
 _SITES = frozenset({"site-packages", "dist-packages"})
@@ -74,14 +75,6 @@ def short_name(line: SourceLine) -> str:
     parts = Path(line.file).parts
     start = max((at + 1 for at, part in enumerate(parts) if part in _SITES), default=-1)
     return "/".join(parts[start:])
-
-
-def cell_number(file: str) -> int | None:
-    """The execution count of the notebook cell that IPython compiled under this name."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython and ipython.get_ipython()
-    name = shell and shell.compile.format_code_name(file)  # such as ("Cell", "In[7]")
-    return int(name[1].strip("In[]")) if name else None
 
 
 class Owner(Enum):

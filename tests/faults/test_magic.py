@@ -1,3 +1,5 @@
+import linecache
+
 import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
@@ -107,3 +109,13 @@ def test_shared_memory_is_not_put_at_risk(shell):
     cell = run(shell, f"%%explain --fix\nruns += 1\n{BUG}")
     assert "nothing can be proved" in cell.result.patch.verdict
     assert shell.user_ns.pop("runs") == 1
+
+
+def test_cells_are_named_under_ipython_7_too(shell, monkeypatch):
+    first = run(shell, "def spoil(y):\n    y += 1")
+    monkeypatch.delattr(type(shell.compile), "format_code_name", raising=False)
+    monkeypatch.setattr(linecache, "_ipython_cache", linecache.cache, raising=False)
+    second = run(shell, "%%explain\n" + BUG.replace("y += 1", "spoil(y)"))
+    finding = second.result.findings[0]
+    places = (finding.written_at.cell, finding.saved_at.cell)
+    assert places == (first.execution_count, second.execution_count)

@@ -9,7 +9,8 @@ import torch
 from fusedlab.lab.blocks import Verdict
 from fusedlab.lab.panels import seeded
 from fusedlab.observe import internals
-from fusedlab.observe.places import Owner, SourceLine, cell_number, owner_of, where
+from fusedlab.observe.notebook import cell_number
+from fusedlab.observe.places import Owner, SourceLine, owner_of, where
 
 Check = Callable[[Any], object]
 
