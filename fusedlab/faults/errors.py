@@ -78,12 +78,14 @@ class Errors:
         self, latest: list[NodeRecord], shape: tuple[int, ...], version: int, expected: int
     ) -> Save | None:
         for record in latest:
+            # A node that is through with its saves may hold a later state of the same tensor.
+            agrees = all if any(record.ran_in is p.event for p in self._ledger.passes) else any
             ranks = {
                 save: (save.event.version == expected, save.shape == shape)
                 for save in (*record.saves, *record.guessed)
                 if save.kept_by is not Keeper.CTX and save.version() == version
             }
-            if any(map(any, ranks.values())):
+            if any(map(agrees, ranks.values())):
                 return max(ranks, key=ranks.__getitem__)
         # No running node holds a checkpoint's input, nor what a hook with a check of its own does.
         others = [

@@ -65,7 +65,10 @@ def hooks_of(tensor: Any) -> dict[int, Callable[..., Any]]:
 
 
 def ran_in_training(node: Node) -> bool:
-    return getattr(node, "_saved_training", False)
+    """The nodes of a second derivative call it `train`, or exist only in training."""
+    if node.name() in ("CudnnBatchNormBackwardBackward0", "MiopenBatchNormBackwardBackward0"):
+        return True
+    return getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False)
 
 
 def running_node() -> Node | None:

@@ -125,7 +125,7 @@ class Locator:
         lines: list[tuple[CodeType, int]] = []
         modules: list[nn.Module] = []
         library, in_optimizer, outside = None, False, False
-        waiting = self.waiting
+        waiting, innermost = self.waiting, frame
         while frame is not None and not (outside and lines):
             code = frame.f_code
             owner = owner_of(code.co_filename)
@@ -134,7 +134,7 @@ class Locator:
             elif code is MODULE_CALL:
                 modules.append(frame.f_locals["self"])
             elif owner is Owner.OPTIMIZER:
-                in_optimizer = True
+                in_optimizer = in_optimizer or not (lines and _runs_closure(innermost, frame))
             elif owner is Owner.LIBRARY and not (library or lines or outside):
                 library = (code, frame.f_lasti)
             outside = outside or id(frame) == self._root
@@ -172,6 +172,15 @@ class Locator:
                 self._names[id(parent), id(child)] = known
             path += f".{known[1]}"
         return f"{path} ({type(modules[-1]).__name__})" if len(modules) > 1 else path
+
+
+def _runs_closure(frame: FrameType | None, step: FrameType) -> bool:
+    """Whether the step waits for its closure, whose forward and backward are not part of it."""
+    while frame is not None and frame is not step:
+        if "closure()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno):
+            return True
+        frame = frame.f_back
+    return False
 
 
 def running_modules() -> Iterator[nn.Module]:

@@ -42,6 +42,14 @@ def op_on_a_view_saves_behind_copy_slices(device):
 
 
 @finds("overwritten")
+def checkpoint_input_that_the_loss_saves_later(device):
+    x = hidden(device)
+    update = checkpoint(torch.tanh, x, use_reentrant=False)  # saves
+    x += update  # writes
+    x.square().sum().backward()
+
+
+@finds("overwritten")
 def operand_of_a_write_through_a_view(device):
     x, scale = hidden(device), torch.randn(4, device=device)
     x[0].mul_(scale)  # saves

@@ -366,3 +366,17 @@ def test_correct_code_is_clean(name):
 def test_ordinary_layers_are_clean_however_they_run(kind, way):
     report = fusedlab.explain(accumulate_and_step, layers(kind), WAYS[way])
     assert (report.error, report.findings, report.blind_spots) == (None, [], []), report
+
+
+def test_a_gradient_penalty_through_batch_norm_never_reads_its_statistics():
+    def gradient(momentum):
+        torch.manual_seed(0)
+        critic = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3, momentum=momentum), nn.Tanh())
+        x = torch.randn(4, 3, requires_grad=True)
+        (slope,) = torch.autograd.grad(critic(x).sum(), x, create_graph=True)
+        (slope.square().sum() + critic(x + 1).sum()).backward()
+        return critic[0].weight.grad
+
+    assert torch.equal(gradient(0.5), gradient(0.0))
+    report = fusedlab.explain(gradient, 0.5)
+    assert (report.error, report.findings, report.blind_spots) == (None, [], [])

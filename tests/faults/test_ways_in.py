@@ -117,4 +117,5 @@ def test_two_processes_under_ddp(tmp_path, monkeypatch):
         assert found == [("silent", 11, 12), ("silent", 6, 6)]
         assert findings[1]["written_at"]["callers"][0]["line"] == 15
     # On the other rank, the broadcast from rank 0 is the first to change the buffer.
-    assert "broadcast_buffers=False" in (tmp_path / "1.json").read_text()
+    findings = json.loads((tmp_path / "1.json").read_text())["findings"]
+    assert "buffer broadcast" in [finding["cause"] for finding in findings]

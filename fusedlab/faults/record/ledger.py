@@ -220,4 +220,5 @@ class Ledger(Journal):
     def _unseen(self, save: Save, until: Place | None) -> Write:
         account, kind = save.account, Step.WRITE if save.has_moved() else Step.UNCOUNTED_WRITE
         event = self.log(kind, Op.UNSEEN, None, account.number, account.label, save.version())
-        return Write(event, backwards=self.backwards, between=(save.event.place, until))
+        ended = self.backwards - len(self.passes)  # the pass that notices it came after it
+        return Write(event, backwards=ended, between=(save.event.place, until))

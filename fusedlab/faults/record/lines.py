@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from fusedlab.faults.record.ledger import Ledger
@@ -51,7 +51,7 @@ class LineWatch:
         sys.settrace(tracer)
 
     def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if not self._on or owner_of(frame.f_code.co_filename) is not Owner.USER:
+        if not self._on or not _is_written_by_user(frame.f_code):
             return None
         now = time.perf_counter()
         if self._spent - self._longest > _FREE_SECONDS + _SHARE * (now - self._began):
@@ -90,6 +90,12 @@ class LineWatch:
         return started == self._threads_started and all(
             clock is not None and clock == before.get(key) for key, clock in self._clocks.items()
         )
+
+
+def _is_written_by_user(code: CodeType) -> bool:
+    """The methods of dataclasses and named tuples, ours too, are compiled from a string."""
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith(("__", "<lambda>"))
+    return owner_of(code.co_filename) is Owner.USER and not is_generated
 
 
 def _cpu_time(thread: threading.Thread) -> int | None:
