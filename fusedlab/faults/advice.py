@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fusedlab.faults.data import Cause, Finding
-from fusedlab.observe.places import Place
+from fusedlab.observe.places import short_name
 from fusedlab.observe.syntax import callee_at, node_at, nodes_at, operator_of
 
 _PRODUCTS = "Mul|Mm|Bmm|Addmm|Mv|Dot|Baddbmm"
@@ -103,21 +103,22 @@ _FIXES = {
         "or join the batches and run one forward for each backward."
     ),
     Cause.SAME_CALL: (
-        "This one call saves the tensor and then overwrites it. Use its out-of-place form. If it "
-        "is out of place already, the write is inside PyTorch: spell the op out in simpler ones."
+        "This one call saves the tensor and then overwrites it. Pass it a `.clone()` of the "
+        "operand, or use its out-of-place form. If it is out of place already, the write is inside "
+        "PyTorch: spell the op out in simpler ones."
     ),
     Cause.INPLACE_FLAG: "Set `inplace=False` here.",
     Cause.ITEM_ASSIGNMENT: (
-        "All parts of a tensor share one version counter. Write into a `.clone()`, or collect the "
-        "parts in a list and `torch.stack` them, or use `torch.where`."
+        "All parts of a tensor share one version counter. {copy}, or collect the parts in a list "
+        "and `torch.stack` them, or use `torch.where`."
     ),
     Cause.RUNNING_STATISTICS: "Run backward before the next forward in training mode.",
     Cause.OUTSIDE_PYTORCH: (
         "Copy the array before you change it (`.numpy().copy()`), or change it after backward."
     ),
     Cause.DATA: (
-        "`.data` hides the write from autograd. Write after backward, under `torch.no_grad()`, or "
-        "write into a `.clone()`."
+        "`.data` hides the write from autograd. {copy}, or write after backward, under "
+        "`torch.no_grad()`."
     ),
     Cause.CTX_ATTRIBUTE: (
         "Keep the tensor with `ctx.save_for_backward`, so that PyTorch checks it, and make this "
@@ -131,8 +132,15 @@ _FIXES = {
         "code outside PyTorch's Python API. Passing a `.clone()` to the saving op cures it, "
         "unless a hook is the writer."
     ),
-    Cause.WRITE: "Write into a `.clone()`, or move the write after backward.",
+    Cause.WRITE: "{copy}, or move the write after backward.",
 }
+_PLAIN_WRITES = (
+    Cause.AUGMENTED_ASSIGNMENT,
+    Cause.DATA,
+    Cause.INPLACE_METHOD,
+    Cause.ITEM_ASSIGNMENT,
+    Cause.WRITE,
+)
 _REFILLS = ("copy_", "zero_", "fill_", "normal_", "uniform_", "random_", "set_", "resize_")
 
 
@@ -152,32 +160,59 @@ def fix_for(finding: Finding) -> str:
     if finding.cause is Cause.AUGMENTED_ASSIGNMENT and isinstance(node, ast.AugAssign):
         name, value = map(ast.unparse, (node.target, ast.BinOp(node.target, node.op, node.value)))
         fix = f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."
-        return fix + _caveats(place, name)
+        return fix + _caveats(finding, name)
     if finding.cause is Cause.UNSEEN_WRITE and finding.node and not finding.saved_at:
         return (
             "The forward pass ran before the recording, as in an earlier cell, or on an older "
             "thread. Record it together with backward, and the lines can be named."
         )
-    if finding.cause is Cause.BUFFER_BROADCAST:
-        return _FIXES[finding.cause].format(flag=_buffer_flag())
     if finding.cause is not Cause.INPLACE_METHOD:
-        return _FIXES[finding.cause]
+        return _FIXES[finding.cause].format(flag=_buffer_flag(), copy=_copy_at_save(finding))
     if op in _REFILLS:
         return f"Make a new tensor each time in place of reusing this one with `{op}`."
     if not hasattr(Tensor, op[:-1]):
         return f"`{op}` has no out-of-place form. Call it on a `.clone()`, and go on with that."
     fix = f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
-    return fix + _caveats(place, (callee_at(place and place.innermost) or "").partition(".")[0])
+    return fix + _caveats(finding, (callee_at(place and place.innermost) or "").partition(".")[0])
 
 
-def _caveats(place: Place | None, name: str) -> str:
+def fix_for_weight(finding: Finding) -> str:
+    """A new tensor would lose the update. Empty if the cause has advice of its own."""
+    if finding.cause not in _PLAIN_WRITES:
+        return ""
+    return (
+        "This write updates a weight, so it must stay in place. Make it after backward, or before "
+        "the forward pass. If that network needs no gradient, as a teacher or a target network "
+        "does not, run its forward pass under `torch.no_grad()` instead."
+    )
+
+
+def _copy_at_save(finding: Finding) -> str:
+    """Unlike a copy at the write, this keeps the write for everyone who holds the tensor."""
+    if (finding.slot or "").startswith(("result", "output")):
+        return f"Go on with a `.clone()` of that result on {_saving_line(finding)}"
+    return f"Let {_saving_line(finding)} read a `.clone()` of the tensor"
+
+
+def _saving_line(finding: Finding) -> str:
+    place = finding.saved_at
+    return f"line {place.line} of {short_name(place)}" if place else "the line that saves it"
+
+
+def _caveats(finding: Finding, name: str) -> str:
     """Where a new tensor is not the whole of the fix."""
+    place = finding.written_at
     if place and place.library:
         return " That line is in an installed package: override it in your code, or report it."
     around = (node for node in nodes_at(place) if isinstance(node, ast.FunctionDef))
     function = next(around, None)
     if function and name != "self" and name in (each.arg for each in function.args.args):
         return f" If `{name}` is the caller's tensor, return the new one, or the write is lost."
+    loops = (node.target for node in nodes_at(place) if isinstance(node, ast.For))
+    items = {node.id for target in loops for node in ast.walk(target) if isinstance(node, ast.Name)}
+    if finding.aliases or name in items:
+        other_way = _copy_at_save(finding)
+        return f" Other names for that memory then miss the write. {other_way} if they need it."
     return ""
 
 

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from fusedlab.faults.data import Cause, Finding, Kind
+from fusedlab.faults.data import Alias, Cause, Finding, Kind
 from fusedlab.observe.calls import Op
 from fusedlab.observe.graph import CTX
 from fusedlab.observe.syntax import node_at
@@ -20,7 +20,8 @@ _FUSABLE_NODE = re.compile(r"(Relu|LeakyRelu|Elu|Sigmoid|Tanh)Backward")
 _TAKES_INPLACE = re.compile(r"elu|dropout|silu|mish|hard|threshold")
 
 
-def cause_of_write(finding: Finding) -> Cause:
+def cause_of_write(finding: Finding, aliases: tuple[Alias, ...]) -> Cause:
+    """`aliases` made the tensor that was written."""
     op, place = finding.written_by or "", finding.written_at and finding.written_at.innermost
     if op in _BY_OP:
         return _BY_OP[op]
@@ -36,8 +37,10 @@ def cause_of_write(finding: Finding) -> Cause:
     if op == Op.SET_ITEM:
         return Cause.ITEM_ASSIGNMENT
     match node_at(place):
-        case ast.AugAssign(target=ast.Subscript()):
-            return Cause.ITEM_ASSIGNMENT
+        case ast.AugAssign(target=ast.Subscript() as target):
+            made = (node_at(alias.place and alias.place.innermost) for alias in aliases)
+            is_slice = any(node and ast.dump(node) == ast.dump(target) for node in made)
+            return Cause.ITEM_ASSIGNMENT if is_slice else Cause.AUGMENTED_ASSIGNMENT  # in a list
         case ast.AugAssign():
             return Cause.AUGMENTED_ASSIGNMENT
         case ast.Call(func=ast.Attribute(attr=method)) if method == op and op.endswith("_"):

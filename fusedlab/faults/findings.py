@@ -108,7 +108,9 @@ class Findings:
         if written is saved:
             finding.cause = Cause.SAME_CALL
         elif not is_step:
-            finding.cause = cause or cause_of_write(finding)
+            finding.cause = cause or cause_of_write(finding, write.aliases)
+            if save.account.is_parameter:
+                finding.fix = advice.fix_for_weight(finding)
         elif finding.earlier_iteration:
             finding.cause = Cause.CARRIED_STATE if saved_again else Cause.STALE_GRAPH
         else:

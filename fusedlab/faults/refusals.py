@@ -41,7 +41,8 @@ REFUSALS = {
         r"function that returns multiple views|one of several views",
         "split, chunk, unbind and a for loop over a tensor make all their views with one node. "
         "Autograd cannot rebuild that node's history after a write to any of them, or their base.",
-        f"{_OUT_OF_PLACE} Views made one at a time, with a slice or `narrow`, may be written.",
+        f"{_OUT_OF_PLACE} The whole tensor then misses the write: if it needs it, make the views "
+        "one at a time, with an index, a slice or `narrow`, and write to those.",
     ),
     Cause.NO_GRAD_VIEW: Refusal(
         r"view was created in no_grad mode|view that was made under no_grad",

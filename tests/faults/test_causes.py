@@ -4,8 +4,9 @@ import re
 import runpy
 
 import pytest
+import torch
 from torch import distributed
-from torch.nn import BatchNorm1d
+from torch.nn import BatchNorm1d, Linear
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedlab
@@ -22,6 +23,10 @@ START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y
         ("y -= (\n    i - 2\n)", "augmented assignment", "`y = y - (i - 2)`"),
         ("if i: y **= 2  # not y.pow_(2)", "augmented assignment", "`y = y ** 2`"),
         ("y[0] += 1", "item assignment", "torch.stack"),
+        ("ys = [y]; ys[0] += 1", "augmented assignment", "`ys[0] = ys[0] + 1`"),
+        ("y[0] = 1", "item assignment", "a `.clone()` of that result on line 3"),
+        ("for each in [y]: each += 1", "augmented assignment", "then miss the write"),
+        ("row = y[:1]; row.add_(1)", "in-place method", "then miss the write"),
         ("i += y.add_(1).sum()", "in-place method", "Use `add` in place of `add_`"),
         ("(y\n  .mul_(2))", "in-place method", "Use `mul` in place of `mul_`"),
         ("é = 'é'; y *= 2", "augmented assignment", "`y = y * 2`"),
@@ -33,6 +38,17 @@ def test_cause_and_advice(tmp_path, write, cause, advice):
     finding = fusedlab.explain(runpy.run_path, str(script)).findings[0]
     assert finding.cause == cause
     assert advice in finding.fix
+
+
+def test_a_weight_is_not_told_to_become_a_new_tensor():
+    def step():
+        teacher = Linear(2, 2)
+        loss = teacher(torch.ones(2, requires_grad=True)).sum()
+        with torch.no_grad():
+            teacher.weight.mul_(0.9)
+        loss.backward()
+
+    assert "must stay in place. Make it after backward" in fusedlab.explain(step).findings[0].fix
 
 
 @pytest.mark.filterwarnings("error")

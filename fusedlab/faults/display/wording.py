@@ -34,7 +34,8 @@ def context(place: Place) -> list[str]:
     """How the program came to this place's innermost line, from the inside out."""
     lines = [f"module {place.module}"] if place.module else []
     callers = (place, *place.callers) if place.library else place.callers
-    return lines + [f"called from {where(caller)}: {caller.source}" for caller in callers]
+    # A comprehension has a frame of its own, on the same line.
+    return [*lines, *{f"called from {where(each)}: {each.source}": None for each in callers}]
 
 
 def headline(finding: Finding) -> str:

@@ -32,6 +32,9 @@ def candidates(finding: Finding, writer_built_at: Place | None) -> list[Edit]:
     """`writer_built_at` is where the module that wrote was given `inplace=True`."""
     writes, saves = _sites(finding.written_at), _sites(finding.saved_at)
     edits = [site.flag_off() for site in _sites(writer_built_at)]
+    edits.sort(key=_replaces_a_setting)
+    if finding.cause is Cause.AUGMENTED_ASSIGNMENT:
+        edits += [site.item_out_of_place() for site in writes[:1]]
     edits += [site.out_of_place() for site in writes[:1] if not site.writes_attribute()]
     edits += _copies_at_save(saves[:1], finding)
     for alias in reversed(finding.aliases):
@@ -42,6 +45,11 @@ def candidates(finding: Finding, writer_built_at: Place | None) -> list[Edit]:
     edits += _copies_at_write(writes)
     edits += _copies_at_save(saves[1:], finding)
     return [edit for edit in dict.fromkeys(edits) if edit]
+
+
+def _replaces_a_setting(edit: Edit | None) -> bool:
+    """An `inplace=flag` is better left alone, if a caller's `True` can be changed."""
+    return edit is not None and edit.source.between(*edit.splices[0][:2]) != "True"
 
 
 def _sites(place: Place | None) -> list[Site]:

@@ -45,13 +45,21 @@ class Site:
                 return self._spelled_out(statement)
         return None
 
+    def item_out_of_place(self) -> Edit | None:
+        """`xs[i] += y` to `xs[i] = xs[i] + y`, where reading the item twice has no effect."""
+        match self.statement:
+            case ast.AugAssign(target=ast.Subscript() as target) as statement:
+                has_effect = any(isinstance(n, (ast.Call, ast.NamedExpr)) for n in ast.walk(target))
+                return None if has_effect else self._spelled_out(statement)
+        return None
+
     def writes_attribute(self) -> bool:
         if isinstance(self.node, ast.Call):
             return isinstance(self._written(self.node), ast.Attribute)
         return isinstance(getattr(self.statement, "target", None), ast.Attribute)
 
     def flag_off(self) -> Edit | None:
-        """`nn.ReLU(inplace=True)` to `nn.ReLU(inplace=False)`."""
+        """`nn.ReLU(inplace=True)` or `nn.ReLU(inplace=flag)` to `nn.ReLU(inplace=False)`."""
         return self._edit(splice) if (splice := self._flag()) else None
 
     def copy_of(self, node: ast.AST, method: str = "clone") -> Edit | None:
@@ -76,7 +84,9 @@ class Site:
         return self._edit(_insert(start, f"{name} = {name}.clone(){ending or os.linesep}{indent}"))
 
     def _spelled_out(self, statement: ast.AugAssign) -> Edit:
-        operator, name = operator_of(statement), ast.unparse(statement.target)
+        operator, target = operator_of(statement), statement.target
+        name = self.source.between(self.source.start(target), self.source.end(target))
+        name = ast.unparse(target) if "\n" in name else name
         start, end = self.source.end(statement.target), self.source.end(statement)
         gap = self.source.between(start, self.source.start(statement.value))
         before, _, after = gap.partition(operator)
@@ -95,7 +105,7 @@ class Site:
         arguments = dict(zip(parameters_of(self.node.func), self.node.args, strict=False))
         arguments.update((each.arg or "", each.value) for each in self.node.keywords)
         value = arguments.get("inplace")
-        if isinstance(value, ast.Constant) and value.value is True:
+        if value is not None and ast.unparse(value) != "False":
             return Splice(self.source.start(value), self.source.end(value), "False")
         return None
 

@@ -120,7 +120,9 @@ def _require_mechanical(finding: Finding) -> None:
 
 
 def _identity(finding: Finding) -> object:
-    return finding.node, finding.slot, _route(finding.saved_at), _route(finding.written_at)
+    """The aliases tell apart two slices that one call saves, as in `cell(h[0], h[1])`."""
+    places = finding.saved_at, finding.written_at, *(alias.place for alias in finding.aliases)
+    return finding.node, finding.slot, *map(_route, places)
 
 
 def _shares_a_place(first: Finding, second: Finding) -> bool:

@@ -328,6 +328,54 @@ print(table.weight.grad)
 """,
         {"table.weight @": "(table.weight + 0) @"},
     ),
+    "two slices of one state in one call": (
+        """
+cells, h = [nn.GRUCell(3, 3), nn.GRUCell(3, 3)], torch.zeros(2, 4, 3)
+for x in torch.randn(2, 4, 3):
+    for at, cell in enumerate(cells):
+        h[at] = cell(x, h[at])
+        x = h[at]
+x.sum().backward()
+print(cells[0].bias_hh.grad)
+""",
+        {"torch.zeros(2, 4, 3)": "list(torch.zeros(2, 4, 3))"},
+    ),
+    "a flag that is passed on": (
+        """
+def block(inplace=True):
+    return nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace), nn.Dropout(0.2, inplace=inplace))
+net = block()
+net(torch.randn(4, 3)).sum().backward()
+print(net[0].weight.grad)
+""",
+        {"block()": "block(False)"},
+    ),
+    "an item of a list": (
+        """
+w = torch.randn(3, requires_grad=True)
+levels = list(map(torch.sigmoid, [w, 2 * w]))
+levels[0] += levels[1]
+levels[0].sum().backward()
+print(w.grad)
+""",
+        {"levels[0] += levels[1]": "levels[0] = sum(levels)"},
+    ),
+    "a closure that the optimizer calls": (
+        """
+w = torch.randn(3, requires_grad=True)
+opt = torch.optim.LBFGS([w], max_iter=3)
+def closure():
+    opt.zero_grad()
+    y = w.tanh()
+    y -= 0.5
+    loss = y.square().sum()
+    loss.backward()
+    return loss
+opt.step(closure)
+print(w)
+""",
+        {"y -= 0.5": "y = y.sub(0.5)"},
+    ),
     "a shape changed in place": (
         """
 w = torch.randn(3, requires_grad=True)
