@@ -2,11 +2,12 @@
 
 import ast
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fusedlab.faults.data import Action, Carrier, Choice, Kind
-from fusedlab.faults.stale import Link, Survey, Weights, line_beside, lines_of
+from fusedlab.faults.stale import Link, Survey, Weights, line_beside, line_to_repeat, lines_of
 from fusedlab.observe.places import Place, SourceLine, short_name
-from fusedlab.observe.syntax import names_in, statement_at
+from fusedlab.observe.syntax import callee_at, lines_reading, names_in, statement_at
 from fusedlab.observe.variables import Holding, owners_of
 
 _MAX_NAMED = 6
@@ -21,7 +22,7 @@ def carriers_of(survey: Survey) -> tuple[Carrier, ...]:
     found: dict[object, Carrier] = {}
     for made, used, variable, _ in survey.links[:_MAX_NAMED]:
         name, made_at = variable and variable.name, made.place
-        if variable and (line := line_beside(made_at, variable.line)):
+        if variable and (line := line_to_repeat(made_at, variable.line)):
             made_at = Place.of(line)
         used_at = used and (Place.of(variable.line) if variable else used.place)
         found.setdefault(name or made_at, Carrier(name, made_at, used_at))
@@ -32,6 +33,10 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
     """The likeliest first."""
     words = _Words(survey)
     if any(link.is_recurrent for link in survey.links):
+        # As an encoder's output does, beside a decoder's state.
+        is_needed = not all(link.is_recurrent for link in survey.links)
+        if is_needed and survey.lost.keys() & survey.steps.keys():
+            return words.one_backward(), words.detach()
         return words.detach(), words.one_backward()
     is_stepped = bool(survey.old.keys() & survey.steps.keys())
     choices = [words.forward_again()]
@@ -39,9 +44,10 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
         # A loop has stepped, and left these weights alone: nobody trains them.
         is_target = words.repeats and not survey.lost.keys() & survey.steps.keys()
         is_likely = bool(survey.steps) and (not survey.lost or is_target)
-        choices.insert(0 if is_likely else 1, words.detach())
+        choices.insert(0 if is_likely or survey.is_for_another_network else 1, words.detach())
     if kind is Kind.FREED and not is_stepped:
         choices.insert(len(choices) if survey.steps else 0, words.retain_graph())
+        choices[:0] = words.detach_earlier()
     elif not words.repeats and (steps := words.movable_steps()):
         if survey.follows_a_backward and not words.unstepped:
             choices.append(words.one_backward())
@@ -62,22 +68,56 @@ class _Words:
 
     def detach(self) -> Choice:
         survey = self._survey
-        edits = list(dict.fromkeys(map(self._detaching, survey.links)))[:_MAX_NAMED]
+        edits = list(dict.fromkeys(map(self._detaching, survey.links)))
+        if rest := len(edits[_MAX_NAMED:]):
+            edits[_MAX_NAMED:] = [f"do the same for {rest} more"]
         if any(link.is_recurrent for link in survey.links):
             trains = "The values carry over, and each gradient stops where its iteration began."
+            if survey.lost:
+                trains += f" Later losses then give {self._named(survey.lost)} no gradient."
+            if name := next(filter(None, map(_collected_in, survey.links)), None):
+                trains += (
+                    f" If `{name}` should hold one iteration only, start it afresh in each "
+                    "instead, with whatever is collected beside it."
+                )
         elif survey.lost:
-            lost, rest = self._named(survey.lost), self._named(survey.afresh)
-            trains = f"This loss then trains {rest}, and gives {lost} no gradient."
+            lost, kept = self._named(survey.lost), self._named(survey.afresh)
+            trains = f"This loss then trains {kept}, and gives {lost} no gradient."
         else:
-            old = self._named(survey.old)
-            trains = f"The old values are then constants, and the new forward pass trains {old}."
+            kept = self._named(survey.afresh)
+            trains = f"The old values are then constants, and the new forward pass trains {kept}."
         return Choice(Action.DETACH, _sentence([*edits, *self._unretain()]), trains)
+
+    def detach_earlier(self) -> list[Choice]:
+        """If the earlier loss was for another network, and read the variable in one place."""
+        survey, edits = self._survey, []
+        is_for_another = survey.steps and not self.repeats and survey.lost == survey.old
+        if not (is_for_another and survey.earlier_backward):
+            return []
+        for made, _, variable, _ in survey.links:
+            if variable is None or variable.holding is not Holding.TENSOR:
+                return []
+            name, use = variable.name, variable.line
+            start, end = (line_beside(each.place, use) for each in (made, survey.earlier_backward))
+            is_named = start and name in names_in(start, ast.Store)
+            reads = lines_reading(name, start, end) if start and end and is_named else []
+            if len(reads) != 1:
+                return []
+            line = self._lines([replace(use, line=reads[0], span=None)])
+            edits.append(f"write `{name}.detach()` for `{name}` on {line}")
+        trains = (
+            f"The earlier loss then gives {self._named(survey.old)} no gradient, and this one does."
+        )
+        return [Choice(Action.DETACH_EARLIER, _sentence([*dict.fromkeys(edits)]), trains)]
 
     def forward_again(self) -> Choice:
         survey, first = self._survey, self._survey.links[0].used
         edit = "run the old forward pass again for this loss"
-        for use in lines_of(first.place if first else self._backward):
-            lines = [line for place in survey.old_places if (line := line_beside(place, use))]
+        uses = lines_of(first.place if first else self._backward)
+        if uses and all(place.function == "__init__" for place in survey.old_places):
+            edit = f"run {self._lines(survey.old_places)} again just before {self._lines(uses[:1])}"
+        for use in uses:
+            lines = [line for place in survey.old_places if (line := line_to_repeat(place, use))]
             if len(lines) == len(survey.old_places) and _start(use) not in map(_start, lines):
                 edit = f"run {self._lines(lines)} again just before {self._lines([use])}"
                 break
@@ -88,6 +128,12 @@ class _Words:
     def retain_graph(self) -> Choice:
         earlier = self._survey.earlier_backward
         line = self._lines(lines_of(earlier and earlier.place)[:1] or [self._backward])
+        if earlier and (callee_at(earlier.place) or "").rpartition(".")[2] == "grad":
+            trains = (
+                "The loss then also trains through the gradient that this call returns, as a "
+                "penalty or a PDE's residual must. With `retain_graph=True` that is a constant."
+            )
+            return Choice(Action.RETAIN_GRAPH, f"Pass `create_graph=True` on {line}.", trains)
         edit = f"pass `retain_graph=True` to the backward on {line}"
         trains = (
             f"Each loss then gives {self._named(self._survey.old)} a gradient, and they add up."
@@ -130,9 +176,13 @@ class _Words:
         detached, made = _DETACHED[variable.holding].format(name), line_beside(link.made.place, use)
         if not link.is_recurrent and variable.holding is Holding.TENSOR and name in names_in(use):
             return f"write `{detached}` for `{name}` on {self._lines([use])}"
+        is_assigned, is_read = name in names_in(made, ast.Store), name in names_in(use)
+        if made and self.repeats and is_assigned and not (link.is_recurrent or is_read):
+            # It has been passed on by then, as to a dataset.
+            return f"put `{name} = {detached}` just after {self._lines([made])}"
         # The line that uses a state may run several times for one backward.
         backward = line_beside(self._backward, use)
-        is_state = name in names_in(made, ast.Store) or name not in names_in(use)
+        is_state = is_assigned or not is_read or "." in name
         if link.is_recurrent and backward and (is_state or variable.holding is Holding.LIST):
             return f"put `{name} = {detached}` just after {self._lines([backward])}"
         return f"put `{name} = {detached}` just before {self._lines([use])}"
@@ -167,6 +217,21 @@ class _Words:
         one = next(iter(starts.values()))
         file = "" if one.file == self._backward.file else f" of {short_name(one)}"
         return f"line{'s' * (len(starts) > 1)} {_listed(list(map(str, sorted(starts))))}{file}"
+
+
+def _collected_in(link: Link) -> str | None:
+    """The name of a list that grows or of a running total, which may only lack a reset."""
+    if link.variable is None or not link.is_recurrent:
+        return None
+    name = link.variable.name
+    match statement_at(link.made.place):
+        case ast.AugAssign(op=ast.Add() | ast.Sub()):
+            return name
+        case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
+            return name if ast.unparse(target) == ast.unparse(left) else None
+        case ast.Expr(ast.Call(ast.Attribute(attr="append"))):
+            return name
+    return name if link.variable.holding is Holding.LIST else None
 
 
 def _start(line: SourceLine) -> int:

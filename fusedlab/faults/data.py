@@ -138,6 +138,7 @@ class Carrier:
 
 class Action(StrEnum):
     DETACH = "detach"
+    DETACH_EARLIER = "detach earlier"
     FORWARD_AGAIN = "forward again"
     ONE_BACKWARD = "one backward"
     RETAIN_GRAPH = "retain graph"

@@ -163,7 +163,7 @@ class Recorder(Observer):
         numbers = range(call.notes.first_node, internals.next_node_number())
         made = self.nodes.discover(roots, call, place, numbers)
         self._undeclared.check_use(call, made, place)
-        if self.ledger.backwards and place:
+        if self.ledger.backwards and place and not self.ledger.passes:
             self._backward.crossings.note(call, made, place)
         return made
 

@@ -13,7 +13,7 @@ from fusedlab.faults.record.nodes import Nodes, Origin
 from fusedlab.observe import graph
 from fusedlab.observe.internals import Node
 from fusedlab.observe.places import Place, SourceLine
-from fusedlab.observe.variables import Variable, variables_holding
+from fusedlab.observe.variables import Variable, variables_holding, weights_of_optimizers
 
 Weights = dict[int, Tensor]  # by id
 
@@ -42,6 +42,15 @@ class Survey:
     def lost(self) -> Weights:
         """What would get no gradient if the links were cut."""
         return {key: weight for key, weight in self.old.items() if key not in self.afresh}
+
+    @property
+    def is_for_another_network(self) -> bool:
+        """The old graph's weights have had their step, and this loss's optimizer has others."""
+        waiting = self.afresh.keys() - self.steps.keys()
+        if not (waiting and self.earlier_backward and self.old.keys() <= self.steps.keys()):
+            return False
+        optimizers = weights_of_optimizers(self.backward.frame)
+        return not any(held & waiting and held & self.lost.keys() for held in optimizers)
 
 
 def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
@@ -91,6 +100,15 @@ def line_beside(place: Place | None, other: SourceLine) -> SourceLine | None:
     """The line on the way to `place` that is in the same function as the other."""
     function = (other.file, other.function)
     return next((line for line in lines_of(place) if (line.file, line.function) == function), None)
+
+
+def line_to_repeat(place: Place | None, use: SourceLine) -> SourceLine | None:
+    """As `line_beside`, but no line that builds a model: to run that again would reset it."""
+    lines = lines_of(place)
+    if (beside := line_beside(place, use)) is None:
+        return None
+    is_built = any(line.function == "__init__" for line in lines[: lines.index(beside)])
+    return None if is_built else beside
 
 
 def _is_spoiled(nodes: Nodes, node: Node, backward: Pass) -> bool:

@@ -40,6 +40,17 @@ def names_in(place: SourceLine | None, use: type[ast.expr_context] = ast.Load) -
     return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), use)}
 
 
+def lines_reading(name: str, after: SourceLine, until: SourceLine) -> list[int]:
+    """One for each time that the name is read between two statements of a file, or in the last."""
+    first, last = statement_at(after), statement_at(until)
+    if first is None or last is None or after.file != until.file:
+        return []
+    lines = range((first.end_lineno or 0) + 1, (last.end_lineno or 0) + 1)
+    nodes = (n for n in _nodes("".join(linecache.getlines(after.file))) if n.lineno in lines)
+    reads = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
+    return [node.lineno for node in reads if ast.unparse(node) == name]
+
+
 @lru_cache(maxsize=1024)
 def callee_at(place: SourceLine | None) -> str | None:
     """Such as "self.fc" or "x.add_", if a call is at work."""

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, islice
-from types import FrameType, ModuleType
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fusedlab.observe import internals
 from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
@@ -18,6 +19,8 @@ from fusedlab.observe.syntax import names_in
 
 _ITEMS = 256  # that are looked at, at each end of a container
 _FRAMES = 3
+_OBJECTS = 2000  # that are opened in search of one tensor
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Holding(Enum):
@@ -60,13 +63,29 @@ def variables_holding(
     found = []
     for line, each in zip((place, *place.callers), _user_frames(frame), strict=False):
         used = names_in(line)
-        held = [
-            Variable(name, holding, line)
-            for name, value in _with_members(_variables(each))
-            if (holding := _holding(value, is_it))
-        ]
-        found += sorted(held, key=lambda v: (v.name not in used, v.holding.value))[:1]
+        roots = {name.partition(".")[0].partition("[")[0] for name in used}
+        variables = {n: each.f_globals[n] for n in sorted(roots & each.f_globals.keys())}
+        variables |= _variables(each)
+        for search in (_with_members, _deep_in):
+            held = [
+                Variable(name, holding, line)
+                for name, value in search(variables)
+                if (holding := _holding(value, is_it))
+            ]
+            if held:
+                found.append(min(held, key=lambda v: (v.name not in used, v.holding.value)))
+                break
     return found
+
+
+def weights_of_optimizers(frame: FrameType) -> list[set[int]]:
+    """By id, for each optimizer that the running frames can name."""
+    values = (value for each in _user_frames(frame) for _, value in _deep_in(_variables(each)))
+    return [
+        {id(weight) for group in value.param_groups for weight in group["params"]}
+        for value in values
+        if issubclass(type(value), Optimizer)
+    ]
 
 
 def owners_of(
@@ -87,7 +106,7 @@ def owners_of(
             owners.clearing.append(f"{name}.zero_grad()" if is_module else f"{name}.grad = None")
         elif own & left:
             for key, member in chain(value.named_children(), value.named_parameters(recurse=False)):
-                waiting.append((f"{name}[{key}]" if key.isdigit() else f"{name}.{key}", member))
+                waiting.append((_path(name, key), member))
     owners.is_complete = not left
     return owners
 
@@ -114,16 +133,49 @@ def _with_members(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The variables, and then the items of the dicts and the attributes of the objects."""
     yield from variables.items()
     for name, value in variables.items():
-        if type(value) is dict:
-            items = islice(value.items(), _ITEMS)
-            yield from (
-                (f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int)
-            )
-        elif not issubclass(type(value), (type, ModuleType, Tensor)):
-            members = dict(getattr(value, "__dict__", {}))
-            if issubclass(type(value), nn.Module):
-                members |= value.named_buffers(recurse=False)
-            yield from ((f"{name}.{key}", member) for key, member in members.items())
+        yield from _members(name, value)
+
+
+def _deep_in(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Such as `net.layers[0].state` or `agent.memory['h']`, the shortest first."""
+    waiting, seen = deque(variables.items()), set()
+    while waiting and len(seen) < _OBJECTS:
+        name, value = waiting.popleft()
+        yield name, value
+        if id(value) not in seen and _may_hold_state(value):
+            seen.add(id(value))
+            waiting += chain(_members(name, value), _layers(name, value))
+
+
+def _may_hold_state(value: object) -> bool:
+    kind = type(value)
+    if kind in (dict, list, SimpleNamespace) or issubclass(kind, nn.Module):
+        return True
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return owner_of(file) is Owner.USER if file else kind.__module__ not in sys.stdlib_module_names
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if type(value) is dict:
+        items = islice(value.items(), _ITEMS)
+        yield from ((f"{name}[{key!r}]", item) for key, item in items if type(key) in (str, int))
+    elif not issubclass(type(value), (type, ModuleType, Tensor)):
+        members = dict(getattr(value, "__dict__", {}))
+        if issubclass(type(value), nn.Module):
+            members = {key: each for key, each in members.items() if key not in _MODULE_FIELDS}
+            members |= value.named_buffers(recurse=False)
+        yield from ((f"{name}.{key}", member) for key, member in members.items())
+
+
+def _layers(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if issubclass(type(value), nn.Module):
+        yield from ((_path(name, key), child) for key, child in value.named_children())
+    elif type(value) is list:
+        yield from ((f"{name}[{at}]", item) for at, item in enumerate(value[:_ITEMS]))
+
+
+def _path(name: str, key: str) -> str:
+    return f"{name}[{key}]" if key.isdigit() else f"{name}.{key}"
 
 
 def _user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:

@@ -155,6 +155,81 @@ for batch in torch.randn(3, 5, 3):
     opt.zero_grad()
     loss.backward()
 """
+ADVANTAGE = """\
+actor, critic = mlp(3, 2), mlp(3, 2)
+opt_a, opt_c = sgd(actor), sgd(critic)
+advantage = y - critic(x)
+advantage.square().mean().backward(retain_graph=True)
+opt_c.step()
+loss = -(actor(x).log_softmax(1) * advantage).mean()
+loss.backward()
+opt_a.step()
+"""
+SHARED_TRUNK = """\
+trunk, left, right = mlp(3, 3), mlp(3, 1), mlp(3, 1)
+opt_l, opt_r = sgd(trunk, left), sgd(trunk, right)
+features = trunk(x)
+left(features).mean().backward(retain_graph=True)
+opt_l.step()
+opt_r.zero_grad()
+loss = right(features).mean()
+loss.backward()
+opt_r.step()
+"""
+IN_EACH_LAYER = """\
+class Leaky(nn.Linear):
+    level = 0
+    def forward(self, x):
+        self.level = 0.9 * self.level + super().forward(x)
+        return self.level.tanh()
+net = nn.Sequential(Leaky(3, 3), Leaky(3, 2))
+opt = sgd(net)
+for window in torch.randn(3, 4, 5, 3):
+    loss = sum(net(frame) for frame in window).square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+MADE_ONCE = """\
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.logits = nn.Parameter(torch.randn(3, 2))
+        self.shares = self.logits.softmax(0)
+    def forward(self, x):
+        return x @ self.shares
+net = Mixer()
+opt = sgd(net)
+for epoch in range(3):
+    opt.zero_grad()
+    (net(x) - y).square().mean().backward()
+    opt.step()
+"""
+IN_A_DATASET = """\
+trunk, head = mlp(3, 3), mlp(3, 1)
+features = trunk(x)
+opt, rows = sgd(head), torch.utils.data.TensorDataset(features)
+for (batch,) in torch.utils.data.DataLoader(rows, 2):
+    opt.zero_grad()
+    head(batch).mean().backward()
+    opt.step()
+"""
+RESIDUAL = """\
+net = mlp(3, 1)
+u = net(x.requires_grad_())
+(slope,) = torch.autograd.grad(outputs=u.sum(), inputs=x)
+(slope - u).square().mean().backward()
+sgd(net).step()
+"""
+DECODER = """\
+encoder, cell = mlp(3, 3), nn.GRUCell(3, 2)
+opt, context, h = sgd(encoder, cell), encoder(x), None
+for t in range(3):
+    h = cell(context, h)
+    opt.zero_grad()
+    h.sum().backward(retain_graph=True)
+    opt.step()
+"""
 
 
 def case(name, *actions):
@@ -171,10 +246,48 @@ STORIES = {
     "fused GAN": (["score"], "forward again, step last", GAN.replace("FUSED", "True"), GAN_TWINS),
     "undetached fake": (
         ["fake"],
-        "forward again, detach, retain graph",
+        "detach earlier, forward again, detach, retain graph",
         UNDETACHED_FAKE,
-        dict.fromkeys(["forward again", "retain graph"], GAN_TWINS["forward again"]),
+        dict.fromkeys(
+            ["detach earlier", "forward again", "retain graph"], GAN_TWINS["forward again"]
+        ),
     ),
+    "advantage": (
+        ["advantage"],
+        "detach, forward again, step last",
+        ADVANTAGE,
+        dict.fromkeys(
+            ["detach", "step last"], ADVANTAGE.replace("* advantage", "* advantage.data")
+        ),
+    ),
+    "a trunk that both optimizers train": (
+        ["features"],
+        "forward again, detach, step last",
+        SHARED_TRUNK,
+        {"forward again": SHARED_TRUNK.replace("right(features)", "right(trunk(x))")},
+    ),
+    "a state in each layer": (
+        ["net[0].level", "net[1].level"],
+        "detach, one backward",
+        IN_EACH_LAYER,
+        {
+            "detach": IN_EACH_LAYER
+            + "    for layer in net: layer.level = layer.level.data\ndel layer"
+        },
+    ),
+    "made once, in __init__": (
+        ["net.shares"],
+        "forward again",
+        MADE_ONCE,
+        {"forward again": MADE_ONCE.replace("@ self.shares", "@ self.logits.softmax(0)")},
+    ),
+    "a PDE's residual": (
+        ["u"],
+        "retain graph, forward again",
+        RESIDUAL,
+        {"retain graph": RESIDUAL.replace("inputs=x", "inputs=x, create_graph=True")},
+    ),
+    "a step for each token": (["h", "context"], "one backward, detach", DECODER, {}),
     "SAM": (
         ["loss"],
         "forward again",
@@ -249,7 +362,7 @@ STORIES = {
         *case("sac_twin_critics", "forward again"),
     ),
     "KV cache": (
-        ["self.keys", "self.values"],
+        ["net[1].keys", "net[1].values"],
         "detach, one backward",
         *case("kv_cache_finetune", "detach"),
     ),
@@ -271,7 +384,7 @@ def follow(advice, source):
         elif verb == "drop":
             lines[at] = lines[at].replace(code[0], "")
         elif verb == "pass":
-            lines[at] = lines[at].replace("backward(", f"backward({code[0]}, ")
+            lines[at] = re.sub(r"(backward|grad)\(", rf"\1({code[0]}, ", lines[at])
         elif verb == "put":
             beside.append(code[0])
         else:
@@ -310,7 +423,7 @@ def test_each_choice_trains_what_it_says(name, tmp_path):
     assert [carrier.name for carrier in finding.carriers] == carriers
     assert ", ".join(choice.action for choice in finding.choices) == order
     for carrier in finding.carriers:
-        assert carrier.name.partition("[")[0] in carrier.made_at.source
+        assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
     for at, choice in enumerate(finding.choices):
         assert choice.do in finding.fix
         if choice.action == "one backward":
@@ -328,6 +441,27 @@ def test_a_choice_says_who_gets_no_gradient(tmp_path):
     trains = "This loss then trains `student`, and gives `teacher` no gradient."
     assert report.findings[0].choices[0].trains == trains
     assert "choice 3" in str(report)
+
+
+def test_features_are_detached_before_a_dataset_holds_them(tmp_path):
+    report, _ = run(START + IN_A_DATASET, tmp_path / "script.py")
+    mended = follow(report.findings[0].choices[0].do, START + IN_A_DATASET)
+    twin = START + IN_A_DATASET.replace("trunk(x)", "trunk(x).data")
+    weights, expected = run(mended, tmp_path / "mended.py")[1], run(twin, tmp_path / "twin.py")[1]
+    assert expected
+    torch.testing.assert_close(weights, expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (DECODER, "Later losses then give `encoder` no gradient."),
+        (RUNNING_TOTAL, "If `total` should hold one iteration only, start it afresh"),
+    ],
+    ids=["decoder", "total"],
+)
+def test_detaching_a_state_says_what_it_does_not_mend(tmp_path, source, words):
+    assert words in run(START + source, tmp_path / "script.py")[0].findings[0].fix
 
 
 def test_a_second_backward_names_the_old_forward_and_the_backward_that_freed_it(tmp_path):
