@@ -11,10 +11,13 @@ from fusedlab.observe.syntax import callee_at, lines_reading, names_in, statemen
 from fusedlab.observe.variables import Holding, owners_of
 
 _MAX_NAMED = 6
+_PASSED_WHOLE = (Holding.TENSOR, Holding.TUPLE)  # the others are changed item by item
 _DETACHED = {
     Holding.TENSOR: "{0}.detach()",
     Holding.TUPLE: "tuple(each.detach() for each in {0})",
     Holding.LIST: "[each.detach() for each in {0}]",
+    Holding.DICT: "{{key: each.detach() for key, each in {0}.items()}}",
+    Holding.TUPLES: "[tuple(each.detach() for each in state) for state in {0}]",
 }
 
 
@@ -183,7 +186,7 @@ class _Words:
         # The line that uses a state may run several times for one backward.
         backward = line_beside(self._backward, use)
         is_state = is_assigned or not is_read or "." in name
-        if link.is_recurrent and backward and (is_state or variable.holding is Holding.LIST):
+        if link.is_recurrent and backward and (is_state or variable.holding not in _PASSED_WHOLE):
             return f"put `{name} = {detached}` just after {self._lines([backward])}"
         return f"put `{name} = {detached}` just before {self._lines([use])}"
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, islice
@@ -27,7 +27,12 @@ class Holding(Enum):
     TENSOR = auto()
     TUPLE = auto()  # of tensors only
     LIST = auto()
+    DICT = auto()
+    TUPLES = auto()  # a list of them, as for the layers of an LSTM
     NESTED = auto()
+
+
+_OF_TENSORS = {tuple: Holding.TUPLE, list: Holding.LIST, dict: Holding.DICT}
 
 
 class Variable(NamedTuple):
@@ -119,14 +124,21 @@ def _holding(value: Any, is_it: Callable[[Tensor], bool], depth: int = 2) -> Hol
     kind = type(value)
     if issubclass(kind, Tensor):
         return Holding.TENSOR if is_it(value) else None
-    if not depth or not issubclass(kind, (tuple, list, deque)):
+    if not depth or not (kind is dict or issubclass(kind, (tuple, list, deque))):
         return None
+    value = value.values() if kind is dict else value
     items = [*islice(value, _ITEMS), *islice(reversed(value), _ITEMS)]
     if not any(_holding(item, is_it, depth - 1) for item in items):
         return None
-    if not all(issubclass(type(item), Tensor) for item in items):
-        return Holding.NESTED
-    return {tuple: Holding.TUPLE, list: Holding.LIST}.get(kind, Holding.NESTED)
+    if _are_tensors(items):
+        return _OF_TENSORS.get(kind, Holding.NESTED)
+    if kind is list and all(type(item) is tuple and _are_tensors(item) for item in items):
+        return Holding.TUPLES
+    return None if kind is dict else Holding.NESTED  # a dict's items have names of their own
+
+
+def _are_tensors(items: Iterable[object]) -> bool:
+    return all(issubclass(type(item), Tensor) for item in items)
 
 
 def _with_members(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -190,6 +190,30 @@ for window in torch.randn(3, 4, 5, 3):
     loss.backward()
     opt.step()
 """
+STACKED = """\
+cells = nn.ModuleList([nn.LSTMCell(3, 3), nn.LSTMCell(3, 3)])
+opt, states = sgd(cells), [None, None]
+for window in torch.randn(3, 2, 5, 3):
+    for h in window:
+        for at in range(2):
+            states[at] = cells[at](h, states[at])
+            h = states[at][0]
+    opt.zero_grad()
+    h.sum().backward()
+    opt.step()
+"""
+PENALTY = """\
+net = mlp(3, 2)
+opt = sgd(net)
+worth = {name: weight.square() for name, weight in net.named_parameters()}
+for epoch in range(3):
+    loss = net(x).mean()
+    for name, weight in net.named_parameters():
+        loss = loss + (worth[name] * weight.square()).sum()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
 MADE_ONCE = """\
 class Mixer(nn.Module):
     def __init__(self):
@@ -274,6 +298,18 @@ STORIES = {
             "detach": IN_EACH_LAYER
             + "    for layer in net: layer.level = layer.level.data\ndel layer"
         },
+    ),
+    "a list of LSTM states": (
+        ["states"],
+        "detach, one backward",
+        STACKED,
+        {"detach": STACKED + "    states = [(h.data, c.data) for h, c in states]\n"},
+    ),
+    "a dict of penalties": (
+        ["worth"],
+        "detach, forward again",
+        PENALTY,
+        {"detach": PENALTY.replace("worth[name]", "worth[name].data")},
     ),
     "made once, in __init__": (
         ["net.shares"],
