@@ -86,6 +86,8 @@ class _Words:
         elif survey.lost:
             lost, kept = self._named(survey.lost), self._named(survey.afresh)
             trains = f"This loss then trains {kept}, and gives {lost} no gradient."
+            if cut := {key: weight for key, weight in survey.old.items() if key in survey.afresh}:
+                trains += f" Nor does any reach {self._named(cut)} through the old graph."
         else:
             kept = self._named(survey.afresh)
             trains = f"The old values are then constants, and the new forward pass trains {kept}."

@@ -13,7 +13,7 @@ from fusedlab.faults.record.nodes import Nodes, Origin
 from fusedlab.observe import graph
 from fusedlab.observe.internals import Node
 from fusedlab.observe.places import Place, SourceLine
-from fusedlab.observe.variables import Variable, variables_holding, weights_of_optimizers
+from fusedlab.observe.variables import Variable, variables_holding, weights_stepped_next
 
 Weights = dict[int, Tensor]  # by id
 
@@ -45,12 +45,12 @@ class Survey:
 
     @property
     def is_for_another_network(self) -> bool:
-        """The old graph's weights have had their step, and this loss's optimizer has others."""
-        waiting = self.afresh.keys() - self.steps.keys()
-        if not (waiting and self.earlier_backward and self.old.keys() <= self.steps.keys()):
+        """The old graph's weights have had their step, and the next one is for others."""
+        place = self.backward.event.place
+        if place is None or not self.old.keys() <= self.steps.keys():
             return False
-        optimizers = weights_of_optimizers(self.backward.frame)
-        return not any(held & waiting and held & self.lost.keys() for held in optimizers)
+        stepped = weights_stepped_next(place, self.backward.frame)
+        return bool(stepped & self.afresh.keys()) and not stepped & self.old.keys()
 
 
 def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:

@@ -40,6 +40,22 @@ def names_in(place: SourceLine | None, use: type[ast.expr_context] = ast.Load) -
     return {ast.unparse(node) for node in nodes if isinstance(getattr(node, "ctx", None), use)}
 
 
+def names_in_next_step(place: SourceLine) -> set[str]:
+    """The "opt" of the first `opt.step()` or `scaler.step(opt)` further down in the function."""
+    around = nodes_at(place)
+    if not around or place.span is None:
+        return set()
+    function = next((node for node in around if isinstance(node, ast.FunctionDef)), None)
+    scope = function or ast.parse("".join(linecache.getlines(place.file)))
+    steps = [
+        ((node.lineno, node.col_offset), {ast.unparse(n) for n in (node.func.value, *node.args)})
+        for node in ast.walk(scope)
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+        if node.func.attr == "step" and (node.lineno, node.col_offset) > place.span[:2]
+    ]
+    return min(steps)[1] if steps else set()
+
+
 def lines_reading(name: str, after: SourceLine, until: SourceLine) -> list[int]:
     """One for each time that the name is read between two statements of a file, or in the last."""
     first, last = statement_at(after), statement_at(until)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from fusedlab.observe import internals
 from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
-from fusedlab.observe.syntax import names_in
+from fusedlab.observe.syntax import names_in, names_in_next_step
 
 _ITEMS = 256  # that are looked at, at each end of a container
 _FRAMES = 3
@@ -68,9 +68,7 @@ def variables_holding(
     found = []
     for line, each in zip((place, *place.callers), _user_frames(frame), strict=False):
         used = names_in(line)
-        roots = {name.partition(".")[0].partition("[")[0] for name in used}
-        variables = {n: each.f_globals[n] for n in sorted(roots & each.f_globals.keys())}
-        variables |= _variables(each)
+        variables = _in_reach(each, used)
         for search in (_with_members, _deep_in):
             held = [
                 Variable(name, holding, line)
@@ -83,14 +81,15 @@ def variables_holding(
     return found
 
 
-def weights_of_optimizers(frame: FrameType) -> list[set[int]]:
-    """By id, for each optimizer that the running frames can name."""
-    values = (value for each in _user_frames(frame) for _, value in _deep_in(_variables(each)))
-    return [
-        {id(weight) for group in value.param_groups for weight in group["params"]}
-        for value in values
-        if issubclass(type(value), Optimizer)
-    ]
+def weights_stepped_next(place: Place, frame: FrameType) -> set[int]:
+    """By id, those of the optimizer in the first `step` call below the place or below a caller."""
+    for line, each in zip((place, *place.callers), _user_frames(frame), strict=False):
+        if names := names_in_next_step(line):
+            values = (value for name, value in _deep_in(_in_reach(each, names)) if name in names)
+            optimizers = (value for value in values if issubclass(type(value), Optimizer))
+            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+            return {id(weight) for group in groups for weight in group["params"]}
+    return set()
 
 
 def owners_of(
@@ -150,7 +149,7 @@ def _with_members(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 def _deep_in(variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Such as `net.layers[0].state` or `agent.memory['h']`, the shortest first."""
-    waiting, seen = deque(variables.items()), set()
+    waiting, seen = deque(variables.items()), set[int]()
     while waiting and len(seen) < _OBJECTS:
         name, value = waiting.popleft()
         yield name, value
@@ -183,7 +182,9 @@ def _layers(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if issubclass(type(value), nn.Module):
         yield from ((_path(name, key), child) for key, child in value.named_children())
     elif type(value) is list:
-        yield from ((f"{name}[{at}]", item) for at, item in enumerate(value[:_ITEMS]))
+        for at, item in enumerate(value[:_ITEMS]):
+            if type(item) is not list and _may_hold_state(item):  # and not a dataset's rows
+                yield f"{name}[{at}]", item
 
 
 def _path(name: str, key: str) -> str:
@@ -196,6 +197,12 @@ def _user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         if owner_of(frame.f_code.co_filename) is Owner.USER:
             yield frame
         frame = frame.f_back
+
+
+def _in_reach(frame: FrameType, used: set[str]) -> dict[str, Any]:
+    """The frame's variables, and the globals behind the names that it uses."""
+    roots = {name.partition(".")[0].partition("[")[0] for name in used} & frame.f_globals.keys()
+    return {name: frame.f_globals[name] for name in sorted(roots)} | _variables(frame)
 
 
 def _variables(frame: FrameType) -> dict[str, Any]:

@@ -176,6 +176,7 @@ loss = right(features).mean()
 loss.backward()
 opt_r.step()
 """
+FOOLS_A_JUDGE = SHARED_TRUNK.replace("sgd(trunk, right)", "sgd(trunk)")
 IN_EACH_LAYER = """\
 class Leaky(nn.Linear):
     level = 0
@@ -289,6 +290,12 @@ STORIES = {
         "forward again, detach, step last",
         SHARED_TRUNK,
         {"forward again": SHARED_TRUNK.replace("right(features)", "right(trunk(x))")},
+    ),
+    "a second step for the trunk alone": (
+        ["features"],
+        "forward again, detach, step last",
+        FOOLS_A_JUDGE,
+        {"forward again": FOOLS_A_JUDGE.replace("right(features)", "right(trunk(x))")},
     ),
     "a state in each layer": (
         ["net[0].level", "net[1].level"],
