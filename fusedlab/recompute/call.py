@@ -12,6 +12,9 @@ from fusedlab.recompute.saves import Save
 from fusedlab.recompute.values import Value
 
 _COPY_NODES = ("ToCopyBackward0", "CloneBackward0")
+# A matmul folds a strided argument by a reshape, which copies. Its nodes, last first:
+_FOLD, _COPY_TO_FOLD = "UnsafeViewBackward0", "CloneBackward0"
+_BEFORE_FOLD = ("ExpandBackward0", "ToCopyBackward0")
 Known = dict[int, Value]  # by the id of an argument
 
 
@@ -37,22 +40,37 @@ class SavingCall:
         else:  # a saved output would keep its own node alive
             origin = (tensor.output_nr, node.name())
             save = Save(tensor.detach(), version(tensor), origin)
-            if base is not tensor or origin[1] in _COPY_NODES:
+            if base is not tensor or origin[1] in _COPY_NODES or origin[1] == _FOLD:
                 self._look_for_copy(base)
         stays = type(base) is nn.Parameter or (node is None and tensor.requires_grad)
         self.saved.append((tensor, None if stays else save))
         return save
 
     def _look_for_copy(self, saved: Tensor) -> None:
-        """Autocast and in-place activations save a copy of an argument, and its node says so."""
+        """Autocast, matmuls and in-place activations save a copy of an argument. Its nodes tell."""
         node = saved.grad_fn
-        if node is None or node.name() not in _COPY_NODES:
-            return
+        name = node and node.name()
+        if name in _COPY_NODES and (argument := self._argument_of(node)) is not None:
+            self.copies.append((argument, saved))
+        elif name == _FOLD and (node := _before(node)).name() == _COPY_TO_FOLD:
+            for step in _BEFORE_FOLD:
+                if self._argument_of(node) is None and _before(node).name() == step:
+                    node = _before(node)
+            argument = self._argument_of(node)
+            if argument is not None and argument.numel() == saved.numel():
+                self.copies.append((argument, saved.detach().view(argument.shape)))
+
+    def _argument_of(self, node: Any) -> Tensor | None:
+        """The call's argument that went straight into this node."""
         earlier, output_nr = node.next_functions[0]
         for argument in self.tensors:
             if argument.grad_fn is earlier and argument.output_nr == output_nr:
-                self.copies.append((argument, saved))
-                return
+                return argument
+        return None
+
+
+def _before(node: Any) -> Any:
+    return node.next_functions[0][0]
 
 
 class Packer:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedlab.recompute import norms
+from fusedlab.recompute import norms, pooling
 from fusedlab.recompute.call import Known, SavingCall
 from fusedlab.recompute.release import MAX_STEPS
 from fusedlab.recompute.report import Entry, Fate
@@ -32,6 +32,18 @@ def describe_result(
         return  # it may have read an older weight, from autocast's cache
     elif call.kwargs.get("out") is None and (not writes or result is call.tensors[0]):
         _Operands(result, call.known, writes).describe(value, call.func, call.args, call.kwargs)
+
+
+def describe_pooling(
+    value: Value, result: Tensor, of_indices: Value, indices: Tensor, call: SavingCall
+) -> None:
+    x = call.tensors[0]
+    narrow = indices.to(pooling.index_dtype(x, call.name))
+    widening = (narrow, indices.stride(), indices.dtype)
+    _Operands(indices, {}, constants=[narrow]).describe(of_indices, convert, widening, {})
+    picking = (x, indices, pooling.pooled_dims(call.name), view_of(result), result.dtype)
+    known = call.known | {id(indices): of_indices}
+    _Operands(result, known).describe(value, pooling.picked, picking, {})
 
 
 def can_repeat_inner(nbytes: int, result: Value, call: SavingCall) -> bool:
@@ -106,7 +118,8 @@ class _Operands:
             elif isinstance(item, Tensor):
                 slots.append(self._slot(item, may_copy))
             elif isinstance(item, (list, tuple)):  # the small parts of a join add up
-                slots.append(self._slots(item, may_copy=False))
+                parts = self._slots(item, may_copy=False)
+                slots.append(parts if isinstance(item, list) else tuple(parts))  # as an index tells
             else:
                 raise _OutOfReach
         return slots

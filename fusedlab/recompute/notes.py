@@ -86,8 +86,13 @@ class Notes:
             value.entry.fate = Fate.SMALL
             return
         value.entry.fate = Fate.NO_SOURCE
-        describe.describe_result(value, result, call, kind, writes)
-        if kind is Kind.JOIN and value.step:
+        if kind is not Kind.MAX_POOLING:
+            describe.describe_result(value, result, call, kind, writes)
+        elif call.saved:
+            indices, _ = call.saved[-1]
+            of_indices = self.values.begin(indices, f"{call.name} (inside)")
+            describe.describe_pooling(value, result, of_indices, indices, call)
+        if value.step and (kind is Kind.JOIN or _is_enlargement(value, kind)):
             self._keep_parts(value, call)
 
     def _note_copy(self, call: SavingCall, original: Tensor, copy: Tensor) -> None:
@@ -99,14 +104,14 @@ class Notes:
             if told := describe.read_back(original, copy, value):
                 call.known[id(original)] = told
 
-    def _keep_parts(self, join: Value, call: SavingCall) -> None:
-        """Joins that share their parts, as in a DenseNet, take more memory than the parts."""
-        join.spares = spares = []
+    def _keep_parts(self, whole: Value, call: SavingCall) -> None:
+        """The parts may take less memory: a DenseNet's joins share them, and a repeat has few."""
+        whole.spares = spares = []
         for part in call.tensors:
-            if value := call.known.get(id(part)):
+            if (value := call.known.get(id(part))) and any(value is s for s in whole.sources):
                 spares.append(spare := Save(part.detach(), version(part)))
                 self._claim(value, spare)
-        self._waiting.add(join)
+        self._waiting.add(whole)
 
     def _note_save(
         self, call: SavingCall, index: int, save: Save, tensor: Tensor, made: Value | None
@@ -146,3 +151,9 @@ class Notes:
         if storage in call.storages or self.values.find(storage):
             return False
         return storage.resizable() and storage.nbytes() > 0  # NumPy's memory is not resizable
+
+
+def _is_enlargement(value: Value, kind: Kind) -> bool:
+    if kind is not Kind.REARRANGEMENT or not isinstance(source := value.sources[0], Value):
+        return False
+    return 2 * source.entry.nbytes <= value.entry.nbytes

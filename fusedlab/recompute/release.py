@@ -55,7 +55,7 @@ class _Obstacle(Exception):
 
 def _settle(value: Value) -> Value | None:
     """Free the value or decide to keep it, or return the value that it has to wait for."""
-    if value.check() and value.claims:
+    if value.check() and value.claims and value.entry.fate is Fate.IN_USE:
         try:
             plan = _Plan(value)
             if plan.in_use:
@@ -63,7 +63,9 @@ def _settle(value: Value) -> Value | None:
             _free(value, plan)
         except _Obstacle as obstacle:
             value.entry.fate = obstacle.fate
-    value.forget_step()
+    value.spares = ()
+    if value.entry.is_needed:  # or the way to a later value may still lead through its step
+        value.forget_step()
     return None
 
 
@@ -77,7 +79,7 @@ class _Plan:
         self._own_share = 0  # of those, once other plans have taken theirs
         self._work_left = MAX_WORK * value.entry.nbytes
         self._follow(value)
-        if 2 * self._own_share > value.entry.nbytes:
+        if not self.in_use and 2 * self._own_share > value.entry.nbytes:
             raise _Obstacle(Fate.NO_SOURCE)
 
     def _follow(self, value: Value) -> None:
@@ -93,6 +95,8 @@ class _Plan:
             elif source.check() and source.is_in_use():
                 self.in_use = source
             elif _is_saved(source):
+                if not source.entry.is_needed:  # a part: it costs nothing if it can be freed itself
+                    self.in_use = _settle(source)
                 self._need(source)
             else:
                 self._follow(source)

@@ -18,7 +18,7 @@ class Fate(Enum):
     IN_USE = "your code still has it, or what it came from"
     WRITTEN = "it was written to, or could be unseen"
     OUTSIDE = "it was made where lean does not look"
-    EXTRA = "small operands and the parts of joins, in place of what was freed"
+    EXTRA = "small operands and parts, in place of what was freed"
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

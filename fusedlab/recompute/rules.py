@@ -1,6 +1,7 @@
 """The calls that `lean` may repeat in backward. None is a matmul or a convolution.
 
-A call belongs here if it costs about one pass over its result, and gives the same bits each time.
+A call belongs here if it costs about one pass over its tensors, and gives the same bits and strides
+each time, with or without gradients.
 Each name stands for the function, the method and their in-place forms.
 """
 
@@ -20,6 +21,7 @@ class Kind(Enum):
     NORM = auto()
     ARITHMETIC = auto()
     REARRANGEMENT = auto()
+    MAX_POOLING = auto()
     JOIN = auto()
     COPY = auto()
     DROPOUT = auto()
@@ -27,12 +29,15 @@ class Kind(Enum):
 
 _NAMES = {
     Kind.ACTIVATION: "relu relu6 hardtanh leaky_relu prelu threshold elu selu celu gelu silu mish "
-    "sigmoid tanh hardswish hardsigmoid logsigmoid softplus softsign glu",
+    "sigmoid tanh hardswish hardsigmoid logsigmoid softplus softsign glu softmax log_softmax",
     Kind.NORM: "layer_norm rms_norm group_norm batch_norm instance_norm normalize",
     Kind.ARITHMETIC: "add sub __rsub__ mul div neg addcmul pow __pow__ square sqrt rsqrt exp erf "
-    "abs clamp clamp_min clamp_max where masked_fill",
+    "log log1p expm1 sin cos reciprocal abs clamp clamp_min clamp_max clip maximum minimum lerp "
+    "where masked_fill",
     Kind.REARRANGEMENT: "pad roll flip reshape flatten repeat repeat_interleave interpolate "
-    "avg_pool1d avg_pool2d avg_pool3d",
+    "pixel_shuffle avg_pool1d avg_pool2d avg_pool3d "
+    "__getitem__ index_select gather",
+    Kind.MAX_POOLING: "max_pool1d max_pool2d max_pool3d",
     Kind.JOIN: "cat concat stack",
     Kind.COPY: "clone contiguous to type_as float half bfloat16",
 }

@@ -65,8 +65,8 @@ class Step:
                     item = item.as_strided(*slot.view)
                 if self.inner is not None:
                     item = item.detach().requires_grad_(slot.requires_grad)
-            elif type(item) is list:
-                item = self._filled(item, memories)
+            elif type(item) in (list, tuple):
+                item = type(item)(self._filled(item, memories))
             filled.append(item)
         return filled
 
@@ -98,7 +98,7 @@ def copy_of(memory: Tensor) -> Tensor:
     return memory.as_strided((length,), (1,), 0).clone()
 
 
-def convert(tensor: Tensor, strides: list[int], dtype: torch.dtype) -> Tensor:
+def convert(tensor: Tensor, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """What any cast or copy comes to."""
     return tensor.new_empty_strided(tensor.shape, strides, dtype=dtype).copy_(tensor)
 

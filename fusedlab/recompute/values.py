@@ -56,7 +56,7 @@ class Value:
         return self.is_intact and storage is not None and tensors_on(storage) > len(self.claims)
 
     def forget_step(self) -> None:
-        self.step, self.sources, self.spares, self.length = None, (), (), 0
+        self.step, self.sources, self.length = None, (), 0
 
 
 class Values:

@@ -44,9 +44,14 @@ class WritesUndeclared(torch.autograd.Function):
 COSTLY = [
     lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"], w["shift"]),
     lambda w, x, y: (x.to(w["matrix"].dtype).reshape(4, -1, WIDTH) @ w["matrix"]).flatten(0, 1),
-    lambda w, x, y: x.softmax(-1),
+    lambda w, x, y: x.cumsum(-1),
 ]
 CHEAP = [
+    lambda w, x, y: x.softmax(-1),
+    lambda w, x, y: F.max_pool1d(x, 3, 1, 1),
+    lambda w, x, y: x[torch.arange(2 * ROWS) % ROWS].sin()[ROWS:],
+    lambda w, x, y: (x[::2] + 1).repeat(2, 1),
+    lambda w, x, y: (x.reshape(2, 3, 4, -1).transpose(1, 2) @ w["matrix"].to(x)).flatten(0, 2),
     lambda w, x, y: F.gelu(x),
     lambda w, x, y: F.silu(x),
     lambda w, x, y: x.relu(),

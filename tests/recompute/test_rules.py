@@ -31,6 +31,13 @@ LAYERS = {
     "InstanceNorm": lambda: nn.InstanceNorm2d(6, affine=True, track_running_stats=True),
     "Upsample": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
     "AvgPool": lambda: nn.AvgPool2d(2),
+    "MaxPool": lambda: nn.MaxPool2d(3, 2, 1),
+    "MaxPool1d": lambda: lambda x: F.max_pool1d(x.flatten(2), 3)[..., None],
+    "MaxPool3d": lambda: lambda x: F.max_pool3d(x.view(*SHAPE[:2], 3, 3, 7), 2).flatten(2, 3),
+    "Softmax": lambda: nn.Softmax(1),
+    "sine": lambda: lambda x: (x.sin() ** 2).log1p(),
+    "rows": lambda: lambda x: x[torch.arange(8) % 4].index_select(2, torch.arange(12) % 9),
+    "points": lambda: lambda x: x[[0, 1, 2, 3], [5, 0, 0, 1]][:, None].expand(SHAPE) + x,
     "normalize": lambda: F.normalize,
     "GLU": lambda: lambda x: F.glu(torch.cat([x, x], 1), 1),
     "pad": lambda: lambda x: F.pad(x, [1, 1, 2, 0], "reflect"),
@@ -87,6 +94,53 @@ def test_the_copy_that_autocast_saves_is_freed():
     model = nn.Sequential(nn.Embedding(9, 16), nn.LayerNorm(16), nn.Linear(16, 4))
     report = assert_exact(model, torch.autocast("cpu")(lambda model: model(torch.arange(64) % 9)))
     assert report.freed["linear (a copy)"] > 0
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_copy_that_a_matmul_folds_is_freed(autocast):
+    model = nn.Sequential(nn.Embedding(9, 16), nn.LayerNorm(16), nn.Linear(12, 4))
+
+    @torch.autocast("cpu", enabled=autocast)
+    def forward(model):
+        tokens = model[:2](torch.arange(96).view(8, 12) % 9).transpose(1, 2)
+        return model[2](tokens) @ tokens[:, :4] @ tokens.mT[None]
+
+    report = assert_exact(model, forward)
+    assert report.freed["linear (a copy)"] > 0.9 * 8 * 12 * 16 * (2 if autocast else 4)
+
+
+@pytest.mark.parametrize("side", [16, 182], ids=["int16", "int32"])
+def test_max_pooling_holds_narrow_indices_and_does_not_search_again(side):
+    x = torch.randn(1, 2, side, side)
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(2, 2, 1))
+    report = assert_exact(model, lambda model: model(x))
+    assert report.held_bytes == 2 * x.nbytes + x.numel() // 4 * (2 if side == 16 else 4)
+    with fusedlab.lean():
+        loss = model(x).sum()
+    with torch.profiler.profile() as profiler:
+        loss.backward()
+    assert "aten::max_pool2d_with_indices" not in [event.name for event in profiler.events()]
+
+
+def test_a_repeat_holds_what_it_repeats():
+    def forward(model):
+        heads = model[0](torch.arange(64) % 9)[:, None].expand(64, 4, 16)
+        return model[1](heads.reshape(64, 64))
+
+    report = assert_exact(nn.Sequential(nn.Embedding(9, 16), nn.Linear(64, 4)), forward)
+    assert report.freed == {"reshape": 3 * 64 * 16 * 4}
+
+
+def test_a_skip_connection_is_freed_whichever_part_is_let_go_first():
+    def forward(model):
+        skip = model[0](torch.ones(2, 1, 8, 8).cumsum(2))
+        low = model[1](skip)
+        output = model[2](torch.cat([skip, F.interpolate(low, scale_factor=2) * 2], 1))
+        del skip
+        return output * output
+
+    down = [nn.Sequential(nn.Conv2d(n, 4, 1, s), nn.BatchNorm2d(4)) for n, s in ((1, 1), (4, 2))]
+    assert "cat" not in assert_exact(nn.Sequential(*down, nn.Conv2d(8, 1, 1)), forward).held
 
 
 def test_a_residual_block_holds_only_what_its_convolutions_gave():
