@@ -37,12 +37,34 @@ class Dense(nn.Module):
         return features[-1]
 
 
+class Recurrent(nn.GRU):
+    def __init__(self):
+        super().__init__(64, 64, 2, dropout=0.5)
+
+    def forward(self, x):
+        return super().forward(F.dropout(x.cumsum(0).requires_grad_()))[0]
+
+
+def fused_mlp():
+    fusedlab.fuse(net := nn.Sequential(*models.mlp(4), nn.Linear(256, 1)))
+    return net
+
+
 NETS = {
     "mlp": (lambda: nn.Sequential(*models.mlp(4), nn.Linear(256, 1)), (256, 256)),
     "gated": (lambda: nn.Sequential(nn.Linear(64, 64), Gated(), Gated()), (256, 64)),
     "transformer": (lambda: models.transformer()[:2], (2, 128, 256)),
     "resnet": (lambda: models.resnet((8, 16), 2), (8, 3, 16, 16)),
     "dense": (Dense, (8, 8, 16, 16)),
+    "pooled": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(3, 8, 1), nn.SiLU(True), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)),
+            *(nn.Upsample(scale_factor=2), nn.Conv2d(8, 1, 1)),
+        ),
+        (8, 3, 16, 16),
+    ),
+    "recurrent": (Recurrent, (8, 16, 64)),
+    "fused": (fused_mlp, (256, 256)),
     "linear": (lambda: nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), (256, 64)),
 }
 
@@ -66,5 +88,5 @@ def test_is_within_a_twentieth_of_what_is_held(name, run):
     )
     assert lean.saved_bytes == pytest.approx(reports[1].held_bytes, rel=0.02)
     assert lean.lean_would_free == 0
-    ending = "would free nothing" if name == "linear" else "would free an estimated"
+    ending = "would free nothing" if name in ("linear", "fused") else "would free an estimated"
     assert ending in str(stock).splitlines()[-1]
