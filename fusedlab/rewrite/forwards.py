@@ -24,7 +24,8 @@ def dropout(module: Any, input: Tensor) -> Tensor:
 def activation(module: Any, is_overwritten: bool, input: Tensor) -> Tensor:
     """Saves one bit an element if that will do. An in-place dropout makes `is_overwritten`."""
     stock, inplace = type(module).forward, getattr(module, "inplace", False)
-    if not (torch.is_grad_enabled() and input.requires_grad):
+    # A trace is checked with gradients off, and has to come out the same.
+    if not (torch.jit.is_tracing() or (torch.is_grad_enabled() and input.requires_grad)):
         return stock(module, input)
     if needs_one_bit(module) and _suits_kernel(input, inplace):
         return act_dropout(input, module, 0.0, inplace=inplace)
@@ -42,5 +43,7 @@ def _suits_kernel(x: Tensor, inplace: bool) -> bool:
     """Whatever does not goes to PyTorch's own op, to get its result or its error."""
     is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
     if not is_dense or x.dtype not in DTYPES or hasattr(x, "__tensor_flatten__"):  # as DTensor has
+        return False
+    if torch.jit.is_tracing():  # a trace with a Python op in it cannot be saved
         return False
     return not lacks_kernel(x) and not (inplace and write_refusal(x))

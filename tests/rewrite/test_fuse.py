@@ -1,4 +1,5 @@
 import copy
+import io
 import pickle
 import random
 from types import SimpleNamespace
@@ -431,6 +432,16 @@ def test_a_fused_model_compiles_traces_and_exports():
     assert net[0].weight.grad.any()
     for other in (torch.fx.symbolic_trace(net.eval()), torch.export.export(net, (x,)).module()):
         assert torch.equal(other(x), net(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_fused_model_can_be_traced_and_saved_for_torchscript(inplace):
+    net = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace), nn.Dropout(inplace=inplace))
+    x = torch.randn(4, 8)
+    assert fusedlab.fuse(net).fused
+    stored = io.BytesIO(torch.jit.trace(net.eval(), x).save_to_buffer())
+    assert torch.equal(torch.jit.load(stored)(x), net[0](x).relu())
 
 
 def test_the_transformer_peaks_a_quarter_lower():
