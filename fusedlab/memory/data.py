@@ -40,6 +40,10 @@ class Held:
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def module(self) -> str:
+        return (self.place and self.place.module) or "no module"
+
     def __iter__(self) -> Iterator[Any]:
         return iter((self.bytes, self.node, self.place))
 
@@ -82,7 +86,7 @@ class Usage:
 
     @property
     def by_module(self) -> dict[str, int]:
-        return self.by(lambda each: (each.place and each.place.module) or "no module")
+        return self.by(lambda each: each.module)
 
     @property
     def by_line(self) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """Memory reports as sentences and table rows."""
 
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from fusedlab.draw.tables import Cell, Rows, size, unit_for
@@ -25,7 +26,7 @@ def tables(usage: Usage) -> list[Rows]:
     unit, scale = unit_for(usage.saved_bytes)
     groups: dict[str, dict[str, int]] = {
         "held by node": usage.by_node,
-        "held by module": usage.by_module,
+        "held by module": usage.by(_module(usage)),
         "held by line": usage.by(_line),
         "held tensor": usage.by(_tensor(usage)),
     }
@@ -82,6 +83,19 @@ def comparison_table(reports: Mapping[str, Usage]) -> Rows:
 def _line(held: Held) -> str:
     line = held.place.innermost if held.place else None
     return f"{where(line)}  {line.source[:60]}" if line else "unknown"
+
+
+def _module(usage: Usage) -> Callable[[Held], str]:
+    """The like parts of numbered layers go together, as in "12 × GPT.blocks.*.mlp (MLP)"."""
+    alike: defaultdict[str, list[str]] = defaultdict(list)
+    for name in usage.by_module:
+        alike[re.sub(r"(?<=\.)\d+(?=[. ])", "*", name)].append(name)
+    titles = {
+        name: f"{len(names)} × {pattern}" if len(names) > 1 else name
+        for pattern, names in alike.items()
+        for name in names
+    }
+    return lambda held: titles[held.module]
 
 
 def _tensor(usage: Usage) -> Callable[[Held], str]:

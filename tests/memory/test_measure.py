@@ -338,3 +338,12 @@ def test_a_function_may_write_through_the_views_of_its_input():
 
     x = torch.ones(8, requires_grad=True)
     assert fusedlab.measure(lambda: Halves.apply(x.clone())).saved_bytes == x.nbytes
+
+
+def test_the_report_adds_up_the_like_parts_of_numbered_layers():
+    net = nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(64, 64), nn.Tanh())))
+    report = fusedlab.measure(net, torch.randn(4096, 64))
+    rows = [[cell.strip() for cell in row.split("|")[1:3]] for row in str(report).splitlines()]
+    assert ["8 × Sequential.* (Tanh)", "8.00"] in rows
+    assert ["Sequential.0 (Linear)", "1.00"] in rows
+    assert report.by_module["Sequential.3 (Tanh)"] == 2**20
