@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from fusedlab.memory.books import Books, Change, Stream
 from fusedlab.memory.data import Usage
 from fusedlab.memory.holdings import Holdings
+from fusedlab.memory.leftovers import leaving_no_fakes
 from fusedlab.memory.lstm import workspace_bytes
 from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe import internals
@@ -29,7 +30,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usage:
     stream: Stream = []
     holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
-    with _faking(holdings, stream):
+    with leaving_no_fakes(run), _faking(holdings, stream):
         run()
     return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
 
@@ -157,6 +158,11 @@ def _or_refuse_values(name: str, func: Callable[..., Any], /, *args: Any, **kwar
         return func(*args, **kwargs)
     except _NO_VALUES:
         _refuse_values(name)
+    except fake_tensor.UnsupportedOperatorException:
+        raise RuntimeError(
+            f"PyTorch cannot run `{name}` on fake tensors, which estimate needs. "
+            "Leave that step out, or use fusedlab.measure."
+        ) from None
 
 
 def _refuse_values(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:

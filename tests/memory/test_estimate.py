@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -99,6 +100,30 @@ def test_a_real_model_and_optimizer_stay_as_they_were(has_stepped):
     assert fusedlab.estimate(step).saved_bytes > 0
     assert state() == before
     step()
+
+
+LAST = {}
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_no_fake_tensor_stays_in_the_programs_own_objects(fails):
+    net, state = nn.Linear(4, 4), torch.zeros(8, 4)
+    first, batch = state, {"x": state}
+    trainer = SimpleNamespace(state=state, losses=[1.0], steps=0)
+
+    def step(batch):
+        nonlocal state
+        batch["x"] = batch["x"] / 255
+        state = trainer.state = LAST["output"] = net(batch["x"] + state).detach()
+        trainer.losses.append({"loss": state.sum()})
+        trainer.steps += 1
+        if fails:
+            state.sum().item()
+
+    with pytest.raises(RuntimeError, match="real values") if fails else nullcontext():
+        fusedlab.estimate(step, batch)
+    assert state is trainer.state is batch["x"] is first
+    assert (trainer.losses, trainer.steps, LAST) == ([1.0], 1, {})
 
 
 class Trainer(nn.Module):
