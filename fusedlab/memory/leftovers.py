@@ -97,7 +97,7 @@ def _repair_dict(place: dict[Any, Any], before: dict[Any, Any]) -> None:
 
 def _repair_sequence(place: list[Any] | deque[Any], before: list[Any]) -> None:
     old = set(map(id, before))
-    if any(id(item) not in old and _has_fake(item) for item in place):
+    if any(id(item) not in old and _has_fake(item) for item in list(place)):
         place.clear()
         place.extend(before)
 
