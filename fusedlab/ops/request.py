@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from fusedlab.ops.layout import Order, in_order
+from fusedlab.ops.layout import Order, from_order, in_order, may_overlap, memory_order
 from fusedlab.ops.recipe import Recipe
 
-Window = tuple[int, int, int] | None  # (dim, start, length) of the part to work on, or all of it
+Span = tuple[int, int, int]  # dim, start, length
+Window = Span | None  # the part to work on, or all of it
 
 
 class Request(NamedTuple):
@@ -27,15 +29,24 @@ def lay_out(x: Tensor, window: Window, order: Order) -> Tensor:
 
 
 def splice(whole: Tensor, inside: Tensor, window: Window) -> Tensor:
-    """A tensor like `whole`, with `inside` in the window."""
+    """A new tensor, laid out as a kernel's result would be, with `inside` in the window.
+
+    Not `slice_scatter`, which is wrong if the tensor or its gradient overlaps itself in memory.
+    """
     if window is None:
         return inside
-    dim, start, length = window
-    return whole.slice_scatter(inside, dim, start, start + length)
+    order = memory_order(torch.empty_like(whole) if may_overlap(whole) else whole)
+    before, after = (part(whole, side) for side in _sides(whole, window))
+    pieces, dim = [in_order(x, order) for x in (before, inside, after)], window[0] % whole.dim()
+    return from_order(torch.cat(pieces, dim if order is None else order.index(dim)), order)
 
 
-def copy_outside(source: Tensor, target: Tensor, window: tuple[int, int, int]) -> None:
-    dim, start, length = window
-    for side in ((dim, 0, start), (dim, start + length, source.size(dim) - start - length)):
+def copy_outside(source: Tensor, target: Tensor, window: Span) -> None:
+    for side in _sides(source, window):
         if side[2]:
             target.narrow(*side).copy_(source.narrow(*side))
+
+
+def _sides(x: Tensor, window: Span) -> tuple[Span, Span]:
+    dim, start, length = window
+    return (dim, 0, start), (dim, start + length, x.size(dim) - start - length)

@@ -26,6 +26,26 @@ def test_partial_activation_equals_cat(device, data, name, inplace, dim):
     assert_close(torch.autograd.grad(y, leaf, grad), torch.autograd.grad(want, leaf, grad))
 
 
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_partial_activation_of_windows_that_overlap(device, name, create_graph):
+    x, grad = torch.randn(2, 3, 9, device=device).unfold(2, 4, 1)
+    want = torch.cat([MODULES[name](x.requires_grad_()[:, :2]), x[:, 2:]], dim=1)
+    assert_close(partial_activation(x.detach(), MODULES[name], 2), want)
+    y = partial_activation(x, MODULES[name], 2)
+    got = torch.autograd.grad(y, x, grad, create_graph=create_graph)
+    assert_close(got, torch.autograd.grad(want, x, grad))
+
+
+@given(order=st.permutations(range(4)), expanded=st.booleans(), length=st.integers(0, 3))
+def test_the_layout_is_the_same_with_and_without_gradients(order, expanded, length):
+    """Or a dropout that follows would draw another mask when a checkpoint runs it again."""
+    x = torch.empty_permuted((2, 3, 4, 5), order).normal_().requires_grad_()
+    x = x[:1].expand_as(x) if expanded else x
+    with_gradients, without = (partial_activation(h, "relu", length) for h in (x, x.detach()))
+    assert_close(without, with_gradients, check_stride=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_half_relu_saves_one_bit_for_each_activated_element(device, dtype):
     leaf = torch.randn(4, 9, 5, 8, dtype=dtype, device=device, requires_grad=True)
