@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import checkpoint
 
 from fusedlab.ops import internals
 from fusedlab.ops.backends import backend_for, load
@@ -48,15 +49,16 @@ def run(
         check_fit(saved, source, bits=recipe.rule.saves == "bit")
         direct = direct and type(saved) is Tensor and is_memory(saved, is_gradient=False)
     if not direct:
-        getattr(torch.ops.fusedlab, direction)(source, target, saved, seed, channels, *recipe)
+        listed = [] if saved is None else [saved]
+        getattr(torch.ops.fusedlab, direction)(source, target, listed, seed, channels, *recipe)
     elif source.numel():
         load(via).run(direction, source, target, saved, seed, channels, recipe)
 
 
 def _implementation(direction: str, source: Tensor, *rest: Any) -> None:
     """Behind the dispatcher, which has made real all that it can. Here nothing is our own."""
-    target, saved, seed, channels, *fields = rest
-    recipe = Recipe(*fields)
+    target, listed, seed, channels, *fields = rest
+    recipe, saved = Recipe(*fields), listed[0] if listed or direction == "backward" else None
     check_fit(target, source, bits=False)
     if saved is not None:
         check_fit(saved, source, bits=recipe.rule.saves == "bit")
@@ -73,7 +75,11 @@ def _implementation(direction: str, source: Tensor, *rest: Any) -> None:
     load(backend_for(source)).run(direction, source, target, saved, seed, channels, recipe)
 
 
-for _direction, _saved in (("forward", "Tensor(b!)? bits"), ("backward", "Tensor saved")):
+# A list of one tensor or none. `allow_mutation_on_saved_tensors` fails on a None that is written.
+for _direction, _saved in (("forward", "Tensor(b!)[] bits"), ("backward", "Tensor[] saved")):
     _library.define(f"{_direction}(Tensor source, Tensor(a!) target, {_saved}, {_REST}) -> ()")
     _library.impl(_direction, partial(_implementation, _direction), "CompositeExplicitAutograd")
     torch.library.register_fake(f"fusedlab::{_direction}", lambda *_: None, lib=_library)
+
+# The operator returns nothing, so a selective checkpoint that cached it would just skip its writes.
+getattr(checkpoint, "SAC_IGNORED_OPS", set()).add(torch.ops.fusedlab.forward.default)

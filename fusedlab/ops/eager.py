@@ -51,7 +51,7 @@ class FusedActDropout(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         request, via, order, seed, has_spare = ctx.notes
         recipe, _, channelwise, window = request
         (saved,) = ctx.saved_tensors
@@ -83,6 +83,9 @@ class FusedActDropout(torch.autograd.Function):
             copy_outside(grad, result, window)
         target, via = lay_out(result, window, order), dispatch.route(grad, via)
         dispatch.run("backward", via, source, target, saved, seed, channels, recipe)
+        if has_spare and ctx.needs_input_grad[1] and torch.compiler.is_compiling():
+            # Compiled autograd adds the spare's gradient to x's, and cannot add a None.
+            return result, torch.zeros_like(part(grad, window)), None, None
         return result, None, None, None
 
 

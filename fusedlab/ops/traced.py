@@ -33,14 +33,17 @@ def in_plain_ops(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
     if request.inplace and seed is None and (saves_output_anyway or not records):
         recipe.stock_activation(inside, inplace=True)
         return x
-    # Some stock activations save their input, which the write below would spoil.
-    y = recipe.stock_activation(inside.clone() if request.inplace and records else inside)
+    # Some stock activations save their input, which the write below would spoil. A trace that
+    # records nothing now may be trained later.
+    y = recipe.stock_activation(inside.clone() if request.inplace else inside)
     if seed is not None:
         order = memory_order(y)
         channels = channel_strides(y.shape, order) if request.channelwise else None
         y = in_order(y, order)
         keep = reference.keep_mask(y, seed, channels, recipe)
         y = from_order(torch.where(keep, y * recipe.scale, 0.0), order)
+    elif records and recipe.rule.saves == "bit" and not (request.inplace or request.window):
+        y = y.clone()  # the caller may overwrite our output, but stock ReLU has saved its own
     if not request.inplace:
         return splice(x, y, request.window)
     inside.copy_(y)

@@ -2,13 +2,18 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 from fusedlab.bench.compiler import compile_obstacle
 from fusedlab.functional import act_dropout, relu_dropout
@@ -68,6 +73,44 @@ def test_checkpointing(device, reentrant):
     model, x = network(device), torch.randn(4, 5, 8, device=device, requires_grad=True)
     got = step(lambda x: checkpoint(model, x, use_reentrant=reentrant), model, x)
     assert_close(got, step(model, model, x))
+
+
+def test_a_selective_checkpoint_that_keeps_all_but_allocations(device):
+    def policy(context, op, *args, **kwargs):
+        is_free = "empty" in str(op)
+        return CheckpointPolicy.PREFER_RECOMPUTE if is_free else CheckpointPolicy.MUST_SAVE
+
+    model = nn.Sequential(nn.Linear(8, 64), ReLUDropout(), nn.Linear(64, 8)).to(device)
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    selective = partial(checkpoint, model, use_reentrant=False, context_fn=contexts)
+    x = torch.randn(32, 8, device=device)
+    assert_close(step(selective, model, x), step(model, model, x))
+
+
+def test_allow_mutation_on_saved_tensors(device):
+    model, x = network(device), torch.randn(4, 8, device=device)
+    with torch.autograd.graph.allow_mutation_on_saved_tensors():
+        got = step(lambda x: model[:8](x).mul_(2), model[:8], x)  # overwrites what tanh saved
+    assert_close(got, step(lambda x: model[:8](x) * 2, model[:8], x))
+
+
+def test_compiled_autograd():
+    model, x = nn.Sequential(nn.Linear(8, 8), ActDropout("gelu", inplace=True)), torch.randn(4, 8)
+    want = step(model, model, x)
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = model(x).square().sum()
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda: loss.backward(), backend="eager")()
+    assert_close([parameter.grad for parameter in model.parameters()], want[1])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_trace_that_was_made_without_gradients_can_be_trained():
+    model, x = network()[:8], torch.randn(4, 8)
+    with torch.no_grad():
+        traced = torch.jit.trace(model, x, check_trace=False)
+    assert_close(step(traced, model, x), step(model, model, x))
 
 
 @needs_compiler

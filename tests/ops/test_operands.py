@@ -180,5 +180,6 @@ def test_the_registered_operator_trusts_nothing(wrong):
         "bits": torch.ones(8, dtype=torch.uint8),
         "seed": torch.tensor(1),
     }
+    source, target, bits, seed = (operands | wrong).values()
     with pytest.raises(RuntimeError, match="the fused op"):
-        torch.ops.fusedlab.forward(*(operands | wrong).values(), None, *make_recipe("relu", 0.5))
+        torch.ops.fusedlab.forward(source, target, [bits], seed, None, *make_recipe("relu", 0.5))

@@ -108,3 +108,10 @@ def test_a_transform_gives_what_it_gives_for_stock(
         return y.transpose(0, 2) if transposed else y
 
     assert_close(transform(ours, x.clone(), v), transform(theirs, x.clone(), v))
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_a_relus_output_may_be_overwritten_under_a_transform_too(p):
+    x = torch.randn(50)
+    got = func.grad(lambda x: fused(x, "relu", p).mul_(3).sum())(x)
+    assert_close(got, (x > 0) * mask_like(x, p) * 3 / (1 - p))
