@@ -1,6 +1,7 @@
 """Try a back end's kernels on a device before they are trusted with the user's tensors."""
 
-from concurrent.futures import ThreadPoolExecutor
+import _thread
+from queue import SimpleQueue
 from types import ModuleType
 
 import torch
@@ -16,10 +17,20 @@ _COUNT = 4112  # two whole blocks, and a part of one
 
 def failure(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels do not give the reference's result here, or None if they do."""
+    verdict = SimpleQueue[str | None]()
+
+    def check() -> None:
+        try:
+            _compare(kernels, device, dtype)
+        except BaseException as error:
+            verdict.put(f"{type(error).__name__}: {error}")
+        else:
+            verdict.put(None)
+
     # PyTorch's modes belong to a thread, so a new one is free of the caller's tracers and hooks.
-    with ThreadPoolExecutor(1) as thread:
-        error = thread.submit(_compare, kernels, device, dtype).exception()
-    return None if error is None else f"{type(error).__name__}: {error}"
+    # Not a `threading.Thread`, to which `estimate` and `explain` hand their modes on.
+    _thread.start_new_thread(check, ())
+    return verdict.get()
 
 
 def _compare(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from fusedlab import backend_for, use_backend
+from fusedlab import backend_for, estimate, explain, measure, use_backend
 from fusedlab.functional import relu_dropout
 from fusedlab.ops import backends
 from tests.ops.oracle import DTYPES, needs_triton, no_gpu
@@ -75,6 +75,12 @@ class TestFirstUse:
         with FakeTensorMode(), torch.inference_mode():  # the caller's modes must not matter
             assert backend_for(x) == "triton"
         assert torch.equal(state, torch.get_rng_state())
+
+    @pytest.mark.parametrize("tool", [estimate, explain, measure])
+    def test_a_tool_that_follows_threads_does_not_spoil_the_check(self, tool):
+        chosen = []
+        tool(lambda: chosen.append(backend_for(torch.ones(1))))
+        assert chosen == ["triton"]
 
     def test_the_check_runs_once(self, launch, monkeypatch):
         sizes, run = [], launch.run
