@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedlab.ops import reference
 from fusedlab.ops.backends import use_backend
+from fusedlab.ops.layout import channel_strides
 from fusedlab.ops.operands import bytes_for_bits
 from fusedlab.ops.recipe import make_recipe
 
@@ -41,11 +42,16 @@ def _compare(kernels: ModuleType, device: torch.device, dtype: torch.dtype) -> N
 
 
 def _results(backend: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """On a contiguous tensor. Then strided, channelwise and in place, which all take other code."""
     recipe = make_recipe("leaky_relu", 0.5)  # it saves bits, and draws the mask in both directions
-    x = torch.linspace(-3, 3, _COUNT, device=device).to(dtype)
+    line = torch.linspace(-3, 3, _COUNT, device=device).to(dtype)
+    crop = line.view(4, 4, -1)[..., 2:]
     seed = torch.tensor(2**62 + 1, device=device)
-    y, gradient = torch.zeros_like(x), torch.zeros_like(x)
-    bits = x.new_zeros(bytes_for_bits(_COUNT), dtype=torch.uint8)
-    backend.run("forward", x, y, bits, seed, None, recipe)
-    backend.run("backward", x, gradient, bits, seed, None, recipe)
-    return [y, bits, gradient]
+    results = []
+    for x, channels in ((line, None), (crop, channel_strides(crop.shape, None))):
+        y, gradient = x if x is crop else torch.zeros_like(x), torch.zeros_like(x)
+        bits = x.new_zeros(bytes_for_bits(x.numel()), dtype=torch.uint8)
+        backend.run("forward", x, y, bits, seed, channels, recipe)
+        backend.run("backward", x, gradient, bits, seed, channels, recipe)
+        results += [y, bits, gradient]
+    return results

@@ -86,7 +86,7 @@ class TestFirstUse:
         sizes, run = [], launch.run
         monkeypatch.setattr(launch, "run", lambda *a: (sizes.append(len(a[1])), run(*a)))
         assert warnings_of_two_steps() == []
-        assert sizes[2:] == [300] * 4
+        assert sizes[4:] == [300] * 4
 
     @pytest.mark.parametrize("direction", ["forward", "backward"])
     def test_a_wrong_kernel_is_not_used(self, launch, monkeypatch, direction):
@@ -100,6 +100,14 @@ class TestFirstUse:
         (message,) = warnings_of_two_steps()
         assert "differs from the reference" in message
         assert backend_for(torch.ones(1)) == "reference"
+
+    def test_a_triton_that_cannot_compile_strided_access_is_not_used(self, launch, monkeypatch):
+        def refuse(*_):
+            raise NotImplementedError("no such tuples")
+
+        monkeypatch.setattr(launch, "_place", refuse)
+        (message,) = warnings_of_two_steps()
+        assert "no such tuples" in message
 
     def test_no_c_compiler(self, launch, monkeypatch, tmp_path):
         """Triton's own error, from the function that builds its launcher."""

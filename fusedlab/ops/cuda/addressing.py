@@ -11,13 +11,13 @@ ROUNDS = tl.constexpr(philox.ROUNDS)
 @triton.jit
 def offsets(place: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Where element 8 * row + column lies. `places.py` says what a place holds."""
-    index = row * 8 + column if place[0] is None else row
+    index = row if place[0] else row * 8 + column
     total = index * tl.cast(place[1], row.dtype)
     for at in tl.static_range(2, len(place), 3):
         index = tl.umulhi(index, tl.cast(place[at], row.dtype)) >> tl.cast(place[at + 1], row.dtype)
         total += index * tl.cast(place[at + 2], row.dtype)
-    # In the second form the compiler sees that a row is aligned, and moves it as one piece.
-    return total if place[0] is None else total * 8 + column
+    # In the first form the compiler sees that a row is aligned, and moves it as one piece.
+    return total * 8 + column if place[0] else total
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def read(
 ) -> tl.tensor:
     """Load, widened to float32 at least. A mask would split the 16-byte loads of a whole block."""
     pointer += offsets(place, row, column)
-    if place[0] is not None and whole:
+    if place[0] and whole:
         x = tl.load(pointer)
     else:
         x = tl.load(pointer, mask=row * 8 + column < count, other=0.0)
@@ -82,7 +82,7 @@ def write(
 ) -> None:
     x = x.to(pointer.dtype.element_ty)
     pointer += offsets(place, row, column)
-    if place[0] is not None and whole:
+    if place[0] and whole:
         tl.store(pointer, x)
     else:
         tl.store(pointer, x, mask=row * 8 + column < count)

@@ -36,17 +36,18 @@ def forward_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     row, column, whole = block(count, INDEX, ROWS)
-    if target is None:  # in place, so the addresses need be worked out only once
-        target, target_place = source, source_place
     x = read(source, source_place, row, column, count, whole)
     keep = tl.full((ROWS, 8), True, tl.int1)
     if noise is not None:
         keep = kept(noise, channels, threshold, row, column, count)
-    if source_place[0] is None:
+    if not source_place[0]:
         x = tl.where(keep, x, 0.0)  # moves x to the mask's threads once, and not each result
     a, b = tl.full((), a, x.dtype), tl.full((), b, x.dtype)
-    y = VALUE(x, a, b) * tl.full((), scale, x.dtype)
-    write(target, target_place, row, column, count, whole, tl.where(keep, y, 0.0))
+    y = tl.where(keep, VALUE(x, a, b) * tl.full((), scale, x.dtype), 0.0)
+    if target is None:  # in place, so the addresses need be worked out only once
+        write(source, source_place, row, column, count, whole, y)
+    else:
+        write(target, target_place, row, column, count, whole, y)
     if bits is not None:
         flags = tl.where(BIT(x, a, b) & keep, 1 << column.to(tl.int32), 0)
         tl.store(

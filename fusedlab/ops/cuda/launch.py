@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedlab.ops import first_use, primitives
 from fusedlab.ops.cuda import maths
 from fusedlab.ops.cuda.kernels import backward_kernel, channel_kernel, forward_kernel
-from fusedlab.ops.cuda.places import CONTIGUOUS, Place, place
+from fusedlab.ops.cuda.places import Place, place
 from fusedlab.ops.layout import channel_count
 from fusedlab.ops.recipe import Recipe
 
@@ -20,6 +20,7 @@ ROWS = 256
 BLOCK = 8 * ROWS
 WARPS = 4
 NARROW = 2**31 - BLOCK  # below this, indices have 32 bits, as a GPU's integer units do
+_CONTIGUOUS = (triton.language.constexpr(True), 1)
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -58,7 +59,7 @@ def run(
     with torch.cuda.device(source.get_device()):
         noise, channel_place = seed, None
         if seed is not None and channels is not None:
-            channel_place = place(source.shape, tuple(channels), bits)
+            channel_place = _place(source.shape, tuple(channels), bits)
             noise = source.new_empty(channel_count(source.shape, channels), dtype=torch.int8)
             _launch(channel_kernel, len(noise), bits, noise, seed, len(noise), recipe.threshold)
         dropout = (noise, channel_place, count, recipe.threshold, recipe.scale)
@@ -80,7 +81,14 @@ def _launch(kernel: Any, count: int, bits: int, *arguments: object) -> None:
 
 
 def _operand(x: Tensor, bits: int) -> tuple[Tensor, Place]:
-    return x, CONTIGUOUS if x.is_contiguous() else place(x.shape, x.stride(), bits)
+    return x, _CONTIGUOUS if x.is_contiguous() else _place(x.shape, x.stride(), bits)
+
+
+@functools.lru_cache(maxsize=256)
+def _place(shape: tuple[int, ...], strides: tuple[int, ...], bits: int) -> Place:
+    """With its flag as a constant, so that only one of a kernel's two forms is compiled."""
+    by_rows, *numbers = place(shape, strides, bits)
+    return triton.language.constexpr(by_rows), *numbers
 
 
 def _reach(x: Tensor) -> int:

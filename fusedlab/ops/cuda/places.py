@@ -5,18 +5,15 @@ that it has passed the end of a run. Counting those times is a division by the r
 becomes a multiplication and a shift (Granlund and Montgomery, PLDI 1994).
 """
 
-import functools
 from itertools import pairwise
 
 from fusedlab.ops.layout import runs
 
-# Whether items are whole rows of 8 elements (1, or else None, which Triton takes as constants),
-# the innermost stride, and then a multiplier, a shift and a carry for each run but the last.
-Place = tuple[int | None, ...]
-CONTIGUOUS: Place = (1, 1)
+# Whether items are whole rows of 8 elements, the innermost stride, and then a multiplier, a shift
+# and a carry for each run but the last.
+Place = tuple[int, ...]
 
 
-@functools.lru_cache(maxsize=256)
 def place(shape: tuple[int, ...], strides: tuple[int, ...], bits: int) -> Place:
     """For indices below 2 ** (bits - 1)."""
     (size, stride), *outer = runs(shape, strides)
@@ -26,7 +23,7 @@ def place(shape: tuple[int, ...], strides: tuple[int, ...], bits: int) -> Place:
         found = inner + [(length, step // 8) for length, step in outer]
     else:
         found = [(size, stride), *outer]
-    numbers = [1 if by_rows else None, found[0][1]]
+    numbers = [by_rows, found[0][1]]
     for (size, stride), (_, next_stride) in pairwise(found):
         shift = (size - 1).bit_length() - 1
         multiplier = -(-(2 ** (bits + shift)) // size)  # rounded up
