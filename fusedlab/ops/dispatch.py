@@ -82,4 +82,5 @@ for _direction, _saved in (("forward", "Tensor(b!)[] bits"), ("backward", "Tenso
     torch.library.register_fake(f"fusedlab::{_direction}", lambda *_: None, lib=_library)
 
 # The operator returns nothing, so a selective checkpoint that cached it would just skip its writes.
-getattr(checkpoint, "SAC_IGNORED_OPS", set()).add(torch.ops.fusedlab.forward.default)
+if hasattr(checkpoint, "SAC_IGNORED_OPS"):
+    checkpoint.SAC_IGNORED_OPS.add(torch.ops.fusedlab.forward.default)
