@@ -7,7 +7,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
-from fusedlab import backend_for, use_backend
+from fusedlab import backend_for, estimate, explain, measure, use_backend
 from fusedlab.functional import relu_dropout
 from fusedlab.ops import backends
 from tests.ops.oracle import DTYPES, needs_triton, no_gpu
@@ -76,11 +76,17 @@ class TestFirstUse:
             assert backend_for(x) == "triton"
         assert torch.equal(state, torch.get_rng_state())
 
+    @pytest.mark.parametrize("tool", [estimate, explain, measure])
+    def test_a_tool_that_follows_threads_does_not_spoil_the_check(self, tool):
+        chosen = []
+        tool(lambda: chosen.append(backend_for(torch.ones(1))))
+        assert chosen == ["triton"]
+
     def test_the_check_runs_once(self, launch, monkeypatch):
         sizes, run = [], launch.run
         monkeypatch.setattr(launch, "run", lambda *a: (sizes.append(len(a[1])), run(*a)))
         assert warnings_of_two_steps() == []
-        assert sizes[2:] == [300] * 4
+        assert sizes[4:] == [300] * 4
 
     @pytest.mark.parametrize("direction", ["forward", "backward"])
     def test_a_wrong_kernel_is_not_used(self, launch, monkeypatch, direction):
@@ -94,6 +100,14 @@ class TestFirstUse:
         (message,) = warnings_of_two_steps()
         assert "differs from the reference" in message
         assert backend_for(torch.ones(1)) == "reference"
+
+    def test_a_triton_that_cannot_compile_strided_access_is_not_used(self, launch, monkeypatch):
+        def refuse(*_):
+            raise NotImplementedError("no such tuples")
+
+        monkeypatch.setattr(launch, "_place", refuse)
+        (message,) = warnings_of_two_steps()
+        assert "no such tuples" in message
 
     def test_no_c_compiler(self, launch, monkeypatch, tmp_path):
         """Triton's own error, from the function that builds its launcher."""
