@@ -1,9 +1,15 @@
 """Say what happened in a step, from the pictures before it and after it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from fusedlab.faults.graph import Graph, GraphNode, SaveState
+from fusedlab.faults.graph import Graph, GraphNode, Name, Saved, SaveState
 from fusedlab.lab.stepping.run import Moment
+
+_MAX_SAVERS = 3  # in one step. A model's forward has more, and they are only counted.
+_SPOILED = {
+    SaveState.OVERWRITTEN: "can no longer read it",
+    SaveState.CHANGED: "its check cannot notice this change",
+}
 
 
 def narrate(now: Moment, before: Moment | None) -> str:
@@ -13,26 +19,11 @@ def narrate(now: Moment, before: Moment | None) -> str:
         return "This statement raises."
     if now.flows is not None:
         return "Backward starts. It runs each node once, from the last to the first."
-    old = before.graph if before else Graph()
-    sentences = [*_writes(now.graph, old), *_names(now.graph, old), *_saves(now.graph, old)]
-    return " ".join(sentences) or "No name, storage or node changes."
-
-
-def _names(graph: Graph, old: Graph) -> Iterator[str]:
-    fresh = []
-    for name in graph.names:
-        earlier = old.name(name.text)
-        if earlier and earlier.storage == name.storage:
-            node = graph.node(name.grad_fn)
-            if node and earlier.grad_fn != name.grad_fn:
-                yield f"`{name.text}.grad_fn` moves to {node.name}."
-        elif (first := _storage_name(graph, name.storage)) != f"`{name.text}`":
-            yield f"`{name.text}` shares the storage of {first}."
-        elif not old.storage(name.storage):
-            fresh.append(f"`{name.text}`")
-    if fresh:
-        verb = "gets a new storage" if len(fresh) == 1 else "get new storages"
-        yield f"{' and '.join(fresh)} {verb}."
+    graph, old = now.graph, before.graph if before else Graph()
+    parts = (_writes, _names, _grads, _saves, _spoiled)
+    if sentences := [sentence for part in parts for sentence in part(graph, old)]:
+        return " ".join(sentences)
+    return "No name, storage or node changes." if graph == old else "Nothing is written or saved."
 
 
 def _writes(graph: Graph, old: Graph) -> Iterator[str]:
@@ -44,44 +35,107 @@ def _writes(graph: Graph, old: Graph) -> Iterator[str]:
             yield f"The values of {name} change, and its version stays at {storage.version}."
 
 
+def _names(graph: Graph, old: Graph) -> Iterator[str]:
+    def has_stayed(name: Name) -> bool:
+        earlier = old.name(name.text)
+        return earlier is not None and earlier.storage == name.storage
+
+    fresh, others, owners = [], [], dict[int, str]()
+    for name in sorted(graph.names, key=has_stayed, reverse=True):
+        owner = owners.setdefault(name.storage, name.text)
+        if (earlier := old.name(name.text)) and has_stayed(name):
+            if earlier.grad_fn != name.grad_fn:
+                node = graph.node(name.grad_fn)
+                if node or name.grad_fn is None:
+                    others.append(f"`{name.text}.grad_fn` moves to {node.name if node else None}.")
+        elif owner != name.text:
+            others.append(f"`{name.text}` shares the storage of `{owner}`.")
+        elif old.storage(name.storage):
+            others.append(f"`{name.text}` points to a storage that was there already.")
+        else:
+            fresh.append(f"`{name.text}`")
+    if fresh:
+        yield f"{_and(fresh)} {'gets a new storage' if len(fresh) == 1 else 'get new storages'}."
+    yield from others
+    if gone := [f"`{name.text}`" for name in old.names if not graph.name(name.text)]:
+        yield f"{_and(gone)} {'names' if len(gone) == 1 else 'name'} no tensor now."
+
+
+def _grads(graph: Graph, old: Graph) -> Iterator[str]:
+    changed = [
+        f"`{node.leaf}.grad`"
+        for node in graph.nodes
+        if graph.name(node.leaf or "") and (earlier := old.node(node.number))
+        if repr(earlier.leaf_grad) != repr(node.leaf_grad)
+    ]
+    if changed:
+        yield f"{_and(changed)} {'changes' if len(changed) == 1 else 'change'}."
+
+
 def _saves(graph: Graph, old: Graph) -> Iterator[str]:
+    new = {
+        node: _tensors(node, SaveState.HELD) for node in graph.nodes if not old.node(node.number)
+    }
+    savers = {node: saves for node, saves in new.items() if saves}
+    if len(savers) > _MAX_SAVERS:
+        yield f"{len(savers)} of the new nodes in the picture save tensors."
+    else:
+        yield from (f"{node.name} saves {_listed(graph, saves)}." for node, saves in savers.items())
+
+
+def _spoiled(graph: Graph, old: Graph) -> Iterator[str]:
     for node in graph.nodes:
-        earlier = old.node(node.number)
-        for saved in node.saves:
-            if earlier and saved in earlier.saves:
-                continue
-            what = f"{_storage_name(graph, saved.storage)} at version {saved.version}"
-            if saved.state is SaveState.OVERWRITTEN:
-                yield f"{node.name} saved {what}, and can no longer read it."
-            elif saved.state is SaveState.CHANGED:
-                yield f"{node.name} saved {what}, and its check cannot notice this change."
-            elif saved.storage is not None and not earlier:
-                yield f"{node.name} saves {what}."
+        known = earlier.saves if (earlier := old.node(node.number)) else ()
+        for state, outcome in _SPOILED.items():
+            if saves := [saved for saved in _tensors(node, state) if saved not in known]:
+                yield f"{node.name} saved {_listed(graph, saves)}, and {outcome}."
 
 
 def _of_node(node: GraphNode, now: Moment, old: Graph) -> str:
+    is_freed = any(saved.state is SaveState.FREED for saved in node.saves)
     if now.has_raised:
-        for saved in node.saves:
-            if saved.state is SaveState.OVERWRITTEN and (box := now.graph.storage(saved.storage)):
+        for saved in _tensors(node, SaveState.OVERWRITTEN):
+            if box := now.graph.storage(saved.storage):
                 return (
                     f"{node.name} needs version {saved.version}, finds {box.version}, and raises."
                 )
-        return f"{node.name} raises."
+        return f"{node.name} {'has freed what it saved, and ' * is_freed}raises."
     if node.leaf:
-        return f"The gradient has reached `{node.leaf}`, and is added into its `.grad`."
-    had = [saved for saved in (old.node(node.number) or node).saves if saved.storage is not None]
+        leaf = f"`{node.leaf}`" if now.graph.name(node.leaf) else "a leaf with no name"
+        return f"The gradient has reached {leaf}, and is added into its `.grad`."
+    had = _tensors(old.node(node.number) or node, SaveState.HELD, *_SPOILED)
     if not had:
         return f"{node.name} needs no saved storage to pass the gradient on."
-    reads = " and ".join(
-        f"{_storage_name(old, saved.storage)} at version {saved.version}"
-        + (", with changed values" if saved.state is SaveState.CHANGED else "")
-        for saved in had
+    changed = ", with changed values" * any(saved.state is SaveState.CHANGED for saved in had)
+    return (
+        f"{node.name} reads {_listed(old, had)}{changed}, passes the gradient on, "
+        f"and {'frees' if is_freed else 'keeps'} what it saved."
     )
-    is_freed = any(saved.state is SaveState.FREED for saved in node.saves)
-    end = "and frees what it saved" if is_freed else "and keeps what it saved"
-    return f"{node.name} reads {reads}, passes the gradient on, {end}."
+
+
+def _tensors(node: GraphNode, *states: SaveState) -> list[Saved]:
+    return [saved for saved in node.saves if saved.state in states and saved.constant is None]
+
+
+def _listed(graph: Graph, saves: Sequence[Saved]) -> str:
+    """Each storage once, and those with no name together."""
+    versions = {saved.storage: saved.version for saved in saves}
+    named = {name.storage for name in graph.names}
+    unnamed = [number for number in versions if number is not None and number not in named]
+    parts = [
+        f"{_storage_name(graph, number)} at version {version}"
+        for number, version in versions.items()
+        if number in named or unnamed == [number]
+    ]
+    parts += [f"{len(unnamed)} storages with no name"] * (len(unnamed) > 1)
+    parts += ["a tensor that is kept out of sight, as by a checkpoint"] * (None in versions)
+    return _and(parts)
 
 
 def _storage_name(graph: Graph, number: int | None) -> str:
     names = (f"`{name.text}`" for name in graph.names if name.storage == number)
     return next(names, "a storage with no name")
+
+
+def _and(words: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -130,10 +130,10 @@ class _Follower(Observer):
     def _after_statement(self, line: int | None, returned: Any = None) -> Any:
         self._frame, self._returned = sys._getframe(1), {"result": returned}  # type: ignore[assignment]
         last = self.moments[-1] if self.moments else None
-        was_backward = last and last.flows is not None and line in last.lines
+        shown = last.graph if last and last.flows is not None and line in last.lines else None
         is_new = returned is None or "result" in self.interceptor.tell(self.variables)
-        if line is not None and is_new and not was_backward:
-            self.interceptor.tell(self._take, line)
+        if line is not None and is_new:
+            self.interceptor.tell(self._take, line, False, shown)
         return returned
 
     def _add_backward(self) -> None:
@@ -189,7 +189,8 @@ class _Follower(Observer):
         frame: FrameType | None = self._frame
         return self._added_line or (frame.f_lineno if frame else min(self.lines))
 
-    def _take(self, line: int, has_raised: bool = False) -> None:
+    def _take(self, line: int, has_raised: bool = False, shown: Graph | None = None) -> None:
+        """A statement whose backward was `shown` gets one more picture only if it did more."""
         variables = self.variables()
         roots = [node for each in self._roots for node in each]
         every = graph.in_order(roots + graph.nodes_of(variables.values()))
@@ -201,7 +202,13 @@ class _Follower(Observer):
             self._running and self._camera.number(self._running),
             has_raised,
         )
-        self.moments[MAX_MOMENTS - 1 :] = [moment]  # a long run keeps its start and its end
+        if shown is None or _what_names_hold(shown) != _what_names_hold(moment.graph):
+            self.moments[MAX_MOMENTS - 1 :] = [moment]  # a long run keeps its start and its end
+
+
+def _what_names_hold(picture: Graph) -> str:
+    """As text, in which a NaN equals a NaN."""
+    return repr([(name, picture.storage(name.storage)) for name in picture.names])
 
 
 def _named(variables: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
