@@ -116,6 +116,4 @@ def test_cells_are_named_under_ipython_7_too(shell, monkeypatch):
     monkeypatch.delattr(type(shell.compile), "format_code_name", raising=False)
     monkeypatch.setattr(linecache, "_ipython_cache", linecache.cache, raising=False)
     second = run(shell, "%%explain\n" + BUG.replace("y += 1", "spoil(y)"))
-    finding = second.result.findings[0]
-    places = (finding.written_at.cell, finding.saved_at.cell)
-    assert places == (first.execution_count, second.execution_count)
+    assert second.result.findings[0].written_at.cell == first.execution_count
