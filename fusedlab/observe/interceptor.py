@@ -108,7 +108,7 @@ class Interceptor(TorchFunctionMode):
 
 def watching() -> list[Interceptor]:
     """The interceptors that would see a call made now, on this thread."""
-    modes = internals.mode_stack()
+    modes = internals.mode_stack() if _all else ()
     return [mode for mode in modes if isinstance(mode, Interceptor) and mode.active]
 
 

@@ -34,6 +34,9 @@ class SavingCall:
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (argument, saved copy)
 
     def save(self, tensor: Tensor) -> Save:
+        if type(tensor) is nn.Parameter and tensor.is_leaf:
+            self.saved.append((tensor, None))
+            return Save(tensor, version(tensor))
         node, base = tensor.grad_fn, internals.base_of(tensor)
         if node is None:  # a leaf stays itself, as in stock
             save = Save(tensor, version(tensor))

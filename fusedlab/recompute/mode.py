@@ -73,7 +73,7 @@ class LeanMode(Economiser):
     @internals.never_compiled(nor_callees=True)
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, treatment = _treatment_of(func)
-        if treatment is _Treatment.PASS:
+        if treatment is _Treatment.PASS or (func is functional.dropout and _is_off(**kwargs)):
             return func(*args, **kwargs)
         if treatment is _Treatment.BACKWARD:
             self.finish()
@@ -131,3 +131,8 @@ class LeanMode(Economiser):
 def _has_to_step_aside(call: SavingCall) -> bool:
     """A checkpoint runs its code twice, once outside `lean`, and must get the same both times."""
     return may_run_again_elsewhere() or is_transformed() or not all(map(is_plain, call.tensors))
+
+
+def _is_off(p: object = None, training: object = None, **_: object) -> bool:
+    """Such a dropout returns its input, and many models are full of them."""
+    return training is False or (type(p) is float and p == 0.0)

@@ -40,7 +40,7 @@ class Notes:
         for original, copy in call.copies:
             self._note_copy(call, original, copy)
         made = None
-        for tensor in tensors_in(result):
+        for tensor in (result,) if type(result) is Tensor else tensors_in(result):
             if (writes := id(tensor) in overwritten) or self._is_new(tensor, call):
                 value = self.values.begin(tensor, call.name)
                 if tensor is result and (kind := CHEAP.get(call.func)) and torch.is_grad_enabled():
@@ -116,7 +116,7 @@ class Notes:
     def _note_save(
         self, call: SavingCall, index: int, save: Save, tensor: Tensor, made: Value | None
     ) -> None:
-        if not is_plain(tensor):
+        if id(tensor) not in call.known and not is_plain(tensor):
             return
         storage = tensor.untyped_storage()
         value = self.values.find(storage)
@@ -145,7 +145,7 @@ class Notes:
             self._waiting.add(value)
 
     def _is_new(self, tensor: Tensor, call: SavingCall) -> bool:
-        if not is_plain(tensor) or call.name == ".grad":
+        if id(tensor) in call.known or not is_plain(tensor) or call.name == ".grad":
             return False
         storage = tensor.untyped_storage()
         if storage in call.storages or self.values.find(storage):
