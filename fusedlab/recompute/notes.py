@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fusedlab.observe.calls import tensors_in
-from fusedlab.recompute import describe
+from fusedlab.recompute import describe, pooling
 from fusedlab.recompute.call import SavingCall
 from fusedlab.recompute.internals import is_plain, version
 from fusedlab.recompute.release import Waiting, is_negligible
@@ -72,6 +73,8 @@ class Notes:
 
     def _note_writes(self, call: SavingCall) -> list[int]:
         """Return the ids of the known tensors that the call wrote to."""
+        if call.func is functional.batch_norm:  # it updates its statistics, and counts no write
+            self.values.spoil([each for each in call.tensors[1:] if not each.requires_grad])
         if (versions := list(map(version, call.tensors))) == call.versions:
             return []
         changes = zip(call.tensors, versions, call.versions, strict=True)
@@ -88,7 +91,7 @@ class Notes:
         value.entry.fate = Fate.NO_SOURCE
         if kind is not Kind.MAX_POOLING:
             describe.describe_result(value, result, call, kind, writes)
-        elif call.saved:
+        elif call.saved and not pooling.is_dilated(call):
             indices, _ = call.saved[-1]
             of_indices = self.values.begin(indices, f"{call.name} (inside)")
             describe.describe_pooling(value, result, of_indices, indices, call)

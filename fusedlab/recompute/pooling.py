@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
+from fusedlab.recompute.call import SavingCall
 from fusedlab.recompute.steps import View, convert
+
+
+def is_dilated(call: SavingCall) -> bool:
+    """Such a window can hold nothing but padding, and then its index points at no maximum."""
+    dilation = call.args[4] if len(call.args) > 4 else call.kwargs.get("dilation", 1)
+    return set(dilation) != {1} if isinstance(dilation, (tuple, list)) else dilation != 1
 
 
 def index_dtype(x: Tensor, name: str) -> torch.dtype:

@@ -57,6 +57,8 @@ _ESCAPES = frozenset(
     | {"untyped_storage", "storage", "_typed_storage", "share_memory_", "apply_", "map_", "map2_"}
     | {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
 )
+# The kernels of optimizers and observers, and those that update running statistics, count no write.
+_UNCOUNTED = ("_fused_", "fused_moving_avg", "batch_norm")
 _CUDA_POINTER = Tensor.__cuda_array_interface__.__get__
 # Collectives and custom operators need not count their writes either.
 _OPAQUE_MODULES = ("torch.distributed", "torch._ops", "torch.ops", "torch._higher_order_ops")
@@ -69,7 +71,9 @@ _VIEWS = frozenset(
 
 def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
     module = getattr(func, "__module__", None) or ""
-    return name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES)
+    if name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES):
+        return True
+    return func not in CHEAP and any(part in (name or "") for part in _UNCOUNTED)
 
 
 def is_harmless(name: str | None) -> bool:

@@ -122,6 +122,17 @@ def test_max_pooling_holds_narrow_indices_and_does_not_search_again(side):
     assert "aten::max_pool2d_with_indices" not in [event.name for event in profiler.events()]
 
 
+@pytest.mark.parametrize("pool", [F.max_pool2d, torch.max_pool2d])
+def test_a_pooling_window_that_holds_only_padding(pool):
+    def gradient(block):
+        weight, x = torch.ones(64, 1, requires_grad=True), torch.ones(1, 64, 1, requires_grad=True)
+        with block():
+            loss = (pool(x.exp(), (1, 2), 1, (0, 1), (1, 2)).sigmoid() * weight).sum()
+        return torch.autograd.grad(loss, weight)[0]
+
+    assert torch.equal(gradient(fusedlab.lean), gradient(nullcontext))
+
+
 def test_a_repeat_holds_what_it_repeats():
     def forward(model):
         heads = model[0](torch.arange(64) % 9)[:, None].expand(64, 4, 16)

@@ -63,6 +63,36 @@ def test_a_batch_norms_bias_may_be_written_as_in_stock(model):
     assert "batch_norm" in results[1][1].freed
 
 
+def batch_norm(x, mean, var):
+    return torch.batch_norm(x, None, None, mean, var, True, 0.5, 1e-5, False)
+
+
+def sgd(x, mean, var):
+    options = dict.fromkeys(["dampening", "nesterov", "maximize", "is_first_step"], False)
+    torch._fused_sgd_([mean], [var], [], weight_decay=0, momentum=0, lr=0.5, **options)
+
+
+UNCOUNTED = {
+    "F.batch_norm": lambda x, mean, var: F.batch_norm(x, mean, var, training=True),
+    "torch.batch_norm": batch_norm,
+    "an optimizer's kernel": sgd,
+}
+
+
+@pytest.mark.parametrize("name", UNCOUNTED)
+def test_a_kernel_that_counts_no_write_spoils_no_gradient(name):
+    def gradient(block):
+        weight, x = torch.ones(16, requires_grad=True), torch.arange(64.0).view(4, 16)
+        with block():
+            mean = torch.linspace(0, 1, 16)
+            loss = (weight * mean).sum() + (weight * mean.exp()).sum()
+            UNCOUNTED[name](x, mean, torch.ones(16))
+            del mean
+        return torch.autograd.grad(loss, weight)
+
+    assert_same(gradient(fusedlab.lean), gradient(nullcontext))
+
+
 def test_a_version_error_has_pytorchs_words(model):
     def message(block):
         with pytest.raises(RuntimeError) as caught:
