@@ -9,7 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
 
 from fusedlab.memory.books import Books, Change, Stream
 from fusedlab.memory.data import Usage
@@ -20,6 +24,7 @@ from fusedlab.memory.run import keeping_books, sum_up
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
+from fusedlab.observe.patches import Patches
 from fusedlab.observe.sandbox import Twins, sandbox
 
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -46,7 +51,8 @@ def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
 
     holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
     try:
-        with sandbox(twins), mode, _StorageCounter(holdings, stream), keeping_books(holdings):
+        counter = _StorageCounter(holdings, stream)
+        with sandbox(twins), _swaps, mode, counter, keeping_books(holdings):
             yield
     finally:  # its weak references to the real tensors would break `torch.utils.swap_tensors`
         mode.fake_tensor_converter = fake_tensor.FakeTensorConverter()
@@ -54,6 +60,23 @@ def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
 
 def _is_real(tensor: Tensor) -> bool:
     return not isinstance(tensor, fake_tensor.FakeTensor)
+
+
+def _swap_fakes(original: Callable[..., None], one: Tensor, other: Tensor) -> None:
+    """`module.half()` swaps fake weights, which PyTorch refuses as it refers to each weakly."""
+    if not any(isinstance(each, _StorageCounter) for each in _get_current_dispatch_mode_stack()):
+        original(one, other)  # on another thread
+    elif _is_real(one) or _is_real(other):
+        raise RuntimeError(
+            "`swap_tensors` would change a real tensor for good, which estimate never does. "
+            "Convert or load the model first."
+        )
+    else:
+        one.__dict__, other.__dict__ = other.__dict__, one.__dict__
+        torch._C._swap_tensor_impl(one, other)
+
+
+_swaps = Patches([("torch.utils", "swap_tensors", _swap_fakes, None)])
 
 
 def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:

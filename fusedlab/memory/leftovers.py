@@ -10,14 +10,12 @@ from itertools import islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fusedlab.memory.packed import tensors_inside
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.snapshot import STATEFUL
 
-_NOT_SEARCHED = (type, ModuleType, Tensor, *STATEFUL)  # the sandbox looks after modules
 _MOST_OBJECTS, _MOST_MEMBERS = 10_000, 500  # a data set may be among them
 _EMPTY = object()
 
@@ -38,7 +36,7 @@ def _repairs_for(run: object) -> Iterator[Callable[[], None]]:
     seen = set()
     for item in islice(queue, _MOST_OBJECTS):
         kind = type(item)
-        if id(item) in seen or issubclass(kind, _NOT_SEARCHED):
+        if id(item) in seen or issubclass(kind, ModuleType):
             continue
         seen.add(id(item))
         if issubclass(kind, dict):
@@ -50,6 +48,8 @@ def _repairs_for(run: object) -> Iterator[Callable[[], None]]:
         elif kind is FunctionType and id(item.__globals__) not in seen:
             seen.add(id(item.__globals__))
             yield partial(_repair_dict, item.__globals__, dict(item.__globals__))
+        elif issubclass(kind, type) or hasattr(kind, "__slots__"):
+            yield partial(_repair_attributes, item, _fixed_attributes(item))
         queue += islice(_members(item), _MOST_MEMBERS)
 
 
@@ -66,8 +66,21 @@ def _members(item: Any) -> Iterable[Any]:
     if kind is MethodType:
         return [item.__self__, item.__func__]
     if kind is FunctionType:
-        return [item.__closure__, *map(item.__globals__.get, _names_in(item.__code__))]
-    return [vars(item)] if kind.__dictoffset__ else []
+        named = map(item.__globals__.get, _names_in(item.__code__))
+        return [item.__closure__, item.__defaults__, item.__kwdefaults__, *named]
+    if issubclass(kind, type):  # its data, but not its methods, which lead all over a library
+        return [*item.__bases__, *(each for each in vars(item).values() if not callable(each))]
+    if issubclass(kind, STATEFUL):  # the sandbox looks after what is in these
+        return [kind]
+    return [kind, *_fixed_attributes(item).values(), *([vars(item)] if kind.__dictoffset__ else [])]
+
+
+def _fixed_attributes(item: object) -> dict[str, Any]:
+    """Those that no dict of ours could put back: a class's own, and an object's slots."""
+    if issubclass(type(item), type):
+        return dict(vars(item))
+    state = object.__getstate__(item) if hasattr(type(item), "__slots__") else None
+    return state[1] if isinstance(state, tuple) else {}
 
 
 def _names_in(code: CodeType) -> list[str]:
@@ -93,6 +106,15 @@ def _repair_dict(place: dict[Any, Any], before: dict[Any, Any]) -> None:
                 place[key] = before[key]
             else:
                 del place[key]
+
+
+def _repair_attributes(owner: object, before: dict[str, Any]) -> None:
+    for name, value in _fixed_attributes(owner).items():
+        if value is not before.get(name, _EMPTY) and _has_fake(value):
+            if name in before:
+                setattr(owner, name, before[name])
+            else:
+                delattr(owner, name)
 
 
 def _repair_sequence(place: list[Any] | deque[Any], before: list[Any]) -> None:

@@ -74,7 +74,7 @@ class Snapshot:
 def _is_plain(kind: type) -> bool:
     """Python's own objects, such as a file or a queue, have a state that cannot be taken back."""
     is_foreign = kind.__module__.partition(".")[0] in sys.stdlib_module_names
-    has_attributes = kind.__dictoffset__ != 0 and not issubclass(kind, (type, Tensor, *STATEFUL))
+    has_attributes = kind.__dictoffset__ != 0 and not issubclass(kind, (type, *STATEFUL))
     return kind is SimpleNamespace or (has_attributes and not is_foreign)
 
 

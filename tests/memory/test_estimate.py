@@ -126,6 +126,41 @@ def test_no_fake_tensor_stays_in_the_programs_own_objects(fails):
     assert (trainer.losses, trainer.steps, LAST) == ([1.0], 1, {})
 
 
+def test_nor_in_slots_classes_defaults_or_the_attributes_of_tensors():
+    class Meter:
+        __slots__ = ("last", "total")
+        best = None
+
+    net, meter, x, seen = nn.Linear(4, 4), Meter(), torch.ones(4), []
+    meter.total = 0
+
+    def step(x):
+        meter.total = meter.last = Meter.best = net.weight.average = x.result = net(x).detach()
+
+    fusedlab.estimate(step, x)
+    fusedlab.estimate(lambda into=seen: into.append(x + 1))
+    assert (meter.total, Meter.best, vars(net.weight), vars(x), seen) == (0, None, {}, {}, [])
+    assert not hasattr(meter, "last")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_model_may_be_built_and_converted_in_the_function(dtype):
+    def step(built_in):
+        net = nn.Sequential(nn.Linear(64, 64, dtype=built_in), nn.GELU()).to(dtype).to("cpu")
+        net(torch.ones(512, 64, dtype=dtype)).sum().backward()
+
+    converted = fusedlab.estimate(step, torch.float32)
+    assert converted.saved_bytes == fusedlab.measure(step, torch.float32).saved_bytes
+    assert converted.budget == fusedlab.estimate(step, dtype).budget
+
+
+def test_a_real_tensor_is_never_swapped():
+    x = torch.ones(3)
+    with pytest.raises(RuntimeError, match="would change a real tensor"):
+        fusedlab.estimate(lambda: torch.utils.swap_tensors(x, torch.zeros(3)))
+    assert x.tolist() == [1, 1, 1]
+
+
 class Trainer(nn.Module):
     def __init__(self):
         super().__init__()
