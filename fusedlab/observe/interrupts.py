@@ -13,6 +13,8 @@ from functools import wraps
 from types import CodeType, FrameType
 from typing import Any, Generic, ParamSpec, TypeVar
 
+from torch.overrides import handle_torch_function
+
 from fusedlab.observe import internals
 from fusedlab.observe.internals import F
 from fusedlab.observe.places import Owner, owner_of
@@ -20,7 +22,8 @@ from fusedlab.observe.places import Owner, owner_of
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_held: set[CodeType] = set()
+# It takes a mode off the stack. Cut short, it would put that back after our cleaning up.
+_held: set[CodeType] = {handle_torch_function.__code__}
 _waiting: list["_Guard[Any]"] = []
 
 

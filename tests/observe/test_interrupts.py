@@ -61,13 +61,6 @@ def interrupted(run, at_call):
     return calls, False
 
 
-@pytest.fixture(autouse=True)
-def _as_in_a_terminal():
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def leanly():
     with fusedlab.lean():
         step()
@@ -87,13 +80,12 @@ TOOLS = {
 def test_an_interrupt_at_any_moment_leaves_pytorch_as_it_was(run):
     run()
     before, (total, _) = state(), interrupted(run, -1)
-    moments, delivered = range(1, total, 1 + total // 150), 0
+    moments, delivered = range(1, total, 1 if total < 1000 else total // 150), 0
     for moment in moments:
         delivered += interrupted(run, moment)[1]
         assert state() == before, moment
-    assert delivered >= 0.95 * len(
-        moments
-    )  # Python itself drops one in a weak reference's callback
+    # Python itself drops one in a weak reference's callback.
+    assert delivered >= 0.95 * len(moments)
     assert fusedlab.explain(step).verdict == "No in-place fault found."
 
 

@@ -39,12 +39,17 @@ TOOLS = {
 def test_a_tool_leaves_no_watch_on_the_users_objects(tool):
     model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 8))
     x = torch.randn(4, 8)
+    tensors = [x, *model.parameters()]
+    others = [*model.modules(), *(tensor.untyped_storage() for tensor in tensors)]
+
+    def watches():
+        found = [ref for each in others for ref in weakref.getweakrefs(each) if ref.__callback__]
+        return found + [ref for each in tensors for ref in weakref.getweakrefs(each)]
+
+    before = watches()  # once torch.compile has run, it watches every new module
     gc.disable()
     try:
         TOOLS[tool](model, x)
-        tensors = [x, *model.parameters()]
-        others = [*model.modules(), *(tensor.untyped_storage() for tensor in tensors)]
-        watches = [ref for each in others for ref in weakref.getweakrefs(each) if ref.__callback__]
-        assert watches + [ref for each in tensors for ref in weakref.getweakrefs(each)] == []
+        assert watches() == before
     finally:
         gc.enable()
