@@ -32,8 +32,9 @@ class _Traffic(TorchDispatchMode):
         name = func.name().removeprefix("aten::").partition(".")[0]
         if not func.is_view and "empty" not in name:
             # An in-place operator returns its operand, which so counts as read and as written.
-            operands = () if name in _FILLS or name.endswith("_like") else (args, kwargs)
-            self.operators.append((name, sum(map(_size, tensors_in((operands, result))))))
+            reads = name not in _FILLS and not name.endswith("_like")
+            operands = (*args, *(kwargs or {}).values()) if reads else ()
+            self.operators.append((name, sum(map(_size, tensors_in((*operands, result))))))
         return result
 
 
