@@ -17,8 +17,8 @@ lab: .venv/has-lab
 
 # Two workers share the cores, so their idle threads must sleep instead of spinning.
 test: .venv/has-test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 tests
-	$(BIN)/pytest -q --nbval notebooks
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal tests
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --nbval notebooks
 
 notebooks: .venv/has-test
 	$(BIN)/python tools/derive_puzzles.py

@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run tests that need about 10 GB")
+    parser.addoption("--every-lesson", action="store_true", help="open them all in the browser")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -24,6 +24,7 @@ MOVES = {
     "09": ("activation", "GELU", "stock 6.5", "fused 4.6"),
     "11": ("your guess", "weights", "Choose", "The answer: held activations"),
 }
+ONE_FOR_EACH_CONTROL = ("01", "02", "03", "04")  # checkbox, buttons, slider, stepper
 TEACHERS_CELLS = [
     "import time\nfrom fusedlab import lab",
     """@lab.panel(n=(1, 3))
@@ -48,7 +49,9 @@ def server(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [name for name in LESSONS if name[:2] not in ("10", "12")])
-def test_a_control_changes_the_verdict(server, name):
+def test_a_control_changes_the_verdict(server, name, pytestconfig):
+    if name[:2] not in ONE_FOR_EACH_CONTROL and not pytestconfig.getoption("--every-lesson"):
+        pytest.skip("needs --every-lesson")
     label, option, before, after = MOVES[name[:2]]
     with lesson_after_run_all(server, name) as page:
         caption = page.locator("label", has_text=re.compile(f"^{label}$"))
