@@ -77,6 +77,8 @@ class FusedActDropout(torch.autograd.Function):
         # Always a new tensor: another branch of the graph may hold this same `grad`.
         if order is None:
             result = torch.empty_like(grad, memory_format=torch.contiguous_format)
+        elif torch.compiler.is_compiling():  # Inductor 2.16 loses the strides of `empty_permuted`
+            result = from_order(grad.new_empty(in_order(grad, order).shape), order)
         else:
             result = torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device)
         if window:
