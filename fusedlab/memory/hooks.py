@@ -61,9 +61,8 @@ class Hooks:
         pack, unpack = theirs
         if getattr(pack, "func", pack) in (self._pack, self._pack_theirs):
             return False  # an outer call has put ours on
-        return internals.push_over_saved_tensor_hooks(
-            partial(self._pack_theirs, pack), partial(self._unpack_theirs, unpack)
-        )
+        ours = internals.in_place_of(pack, partial(self._pack_theirs, pack))
+        return internals.push_over_saved_tensor_hooks(ours, partial(self._unpack_theirs, unpack))
 
     def keep(self, tensor: Tensor, holder: object, node: str = "") -> Save:
         """Book a save that lasts as long as its holder."""

@@ -112,6 +112,12 @@ def watching() -> list[Interceptor]:
     return [mode for mode in modes if isinstance(mode, Interceptor) and mode.active]
 
 
+def at_work() -> list[Interceptor]:
+    """The interceptors of this thread, whether they are on the stack or not."""
+    others = strangers()
+    return [each for each in list(_all) if each.active and each not in others]
+
+
 def strangers() -> list[Interceptor]:
     """The interceptors at work that have never heard of this thread."""
     thread = threading.current_thread()

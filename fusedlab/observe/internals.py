@@ -233,6 +233,17 @@ def push_over_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[...,
     return is_allowed
 
 
+def in_place_of(pack: Callable[..., Any], stand_in: F) -> F:
+    """From PyTorch 2.16 on, a checkpoint tells its own pack hook from the user's by attributes."""
+    if getattr(pack, "_checkpoint_internal", False):
+        stand_in.__dict__ = pack.__dict__
+    return stand_in
+
+
+def is_compiled_graph(function: type) -> bool:
+    return hasattr(function, "_aot_id")
+
+
 def pop_saved_tensor_hooks() -> None:
     _C._autograd._pop_saved_tensors_default_hooks()
 

@@ -14,7 +14,14 @@ from torch import Tensor, nn
 
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, CallKind, Op, tensors_in
-from fusedlab.observe.interceptor import Economiser, Interceptor, strangers, waiting, watching
+from fusedlab.observe.interceptor import (
+    Economiser,
+    Interceptor,
+    at_work,
+    strangers,
+    waiting,
+    watching,
+)
 from fusedlab.observe.internals import never_compiled
 
 Original = Callable[..., Any]
@@ -60,7 +67,9 @@ def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 @never_compiled(nor_callees=False)
 def apply_function(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     apply = original.__get__(None, cls)
-    return _observed(watching(), f"{cls.__name__}.apply", "function", apply, args, kwargs)
+    # From PyTorch 2.16 on, a compiled graph runs with all modes off the stack.
+    watchers = watching() or (at_work() if internals.is_compiled_graph(cls) else [])
+    return _observed(watchers, f"{cls.__name__}.apply", "function", apply, args, kwargs)
 
 
 @never_compiled(nor_callees=True)
@@ -113,7 +122,7 @@ def push_hooks(original: Original, pack: Original, unpack: Original) -> None:
                 interceptor.tell(interceptor.observer.unpacked, token, tensor)
         return tensor
 
-    return original(observed_pack, observed_unpack)
+    return original(internals.in_place_of(pack, observed_pack), observed_unpack)
 
 
 def start_thread(original: Original, thread: threading.Thread) -> None:

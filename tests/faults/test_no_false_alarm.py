@@ -277,7 +277,7 @@ def second_order():
 
 
 def scripted_attention():
-    scripted, x = torch.jit.script(nn.MultiheadAttention(4, 2)), torch.randn(2, 1, 4)
+    scripted, x = torch.jit._script.script(nn.MultiheadAttention(4, 2)), torch.randn(2, 1, 4)
     scripted(x, x, x)[0].sum().backward()
 
 

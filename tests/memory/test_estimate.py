@@ -165,7 +165,7 @@ class Trainer(nn.Module):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-        self.scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+        self.scripted = torch.jit._script.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
         self.register_buffer("average", torch.zeros(4))
         self.losses, self.meter = [], SimpleNamespace(total=0)
         self.optimizer = torch.optim.SGD(self.net.parameters(), 0.1, momentum=0.9)

@@ -109,7 +109,7 @@ def test_compiled_autograd():
 def test_a_trace_that_was_made_without_gradients_can_be_trained():
     model, x = network()[:8], torch.randn(4, 8)
     with torch.no_grad():
-        traced = torch.jit.trace(model, x, check_trace=False)
+        traced = torch.jit._trace.trace(model, x, check_trace=False)
     assert_close(step(traced, model, x), step(model, model, x))
 
 

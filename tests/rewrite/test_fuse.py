@@ -440,8 +440,8 @@ def test_a_fused_model_can_be_traced_and_saved_for_torchscript(inplace):
     net = nn.Sequential(nn.Linear(8, 8), nn.ReLU(inplace), nn.Dropout(inplace=inplace))
     x = torch.randn(4, 8)
     assert fusedlab.fuse(net).fused
-    stored = io.BytesIO(torch.jit.trace(net.eval(), x).save_to_buffer())
-    assert torch.equal(torch.jit.load(stored)(x), net[0](x).relu())
+    stored = io.BytesIO(torch.jit._trace.trace(net.eval(), x).save_to_buffer())
+    assert torch.equal(torch.jit._serialization.load(stored)(x), net[0](x).relu())
 
 
 def test_the_transformer_peaks_a_quarter_lower():

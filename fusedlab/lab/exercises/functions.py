@@ -23,7 +23,7 @@ CHANCE = 0.025  # over 6 standard deviations of a share, among half of SHAPE's e
 def apply_of(answer: Any) -> Layer:
     is_function = isinstance(answer, type) and issubclass(answer, torch.autograd.Function)
     require(is_function, "Write a class that derives from `torch.autograd.Function`.")
-    return answer.apply
+    return lambda *args: answer.apply(*args)  # looked up at each call, so that `explain` sees it
 
 
 def activation_then_dropout(layer: Layer, activation: Layer, p: float, inputs: Tensor) -> None:
