@@ -70,6 +70,12 @@ def test_a_check_needs_no_grad_mode_of_the_notebook():
         assert grade("skip connection", lambda x: x.relu() + x).good
 
 
+def test_a_reference_that_gives_nan_for_some_inputs_agrees_with_itself():
+    lab.check("root")(lambda answer: lab.same_function(answer, torch.sqrt))
+    assert grade("root", lambda x: x**0.5).good
+    assert not grade("root", lambda x: x.abs().sqrt()).good
+
+
 def test_a_teachers_exercise():
     @lab.check("cube")
     def check_cube(answer):

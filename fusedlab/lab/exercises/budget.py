@@ -5,6 +5,7 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,19 +19,20 @@ _TOLERANCE = 0.05
 
 
 def transformer_bytes(answer: Callable[..., Any]) -> None:
-    for sizes in _SIZES:
-        batch, length, width, blocks = sizes
-        require(not bytes_moved(partial(answer, *sizes)), "Use arithmetic alone, with no tensors.")
-        require(isinstance(got := answer(*sizes), Real), "Return a number of bytes.")
-        right = measure(_forward, torch.randn(batch, length, width), blocks).saved_bytes
-        near_misses = {
-            right / 4: "That counts numbers. Each takes 4 bytes.",
-            right / blocks: "That is one block. Each block holds as much.",
-            right - 4 * blocks * batch * length**2: "The attention weights are missing.",
-        }
-        hints = (hint for near, hint in near_misses.items() if abs(got / near - 1) <= _TOLERANCE)
-        off = f"You count {got:,.0f} bytes for {sizes}, which is {got / right:.0%} of what is held."
-        require(abs(got / right - 1) <= _TOLERANCE, next(hints, off))
+    require(not bytes_moved(partial(answer, *_SIZES[0])), "Use arithmetic alone, with no tensors.")
+    counts = [answer(*sizes) for sizes in _SIZES]
+    require(all(isinstance(count, Real) for count in counts), "Return a number of bytes.")
+    got, (batch, length, _, blocks) = np.array(counts, float), np.array(_SIZES).T
+    right = np.array([measure(_forward, torch.randn(s[:3]), s[3]).saved_bytes for s in _SIZES])
+    near_misses = {
+        "That counts numbers. Each takes 4 bytes.": right / 4,
+        "That is one block. Each block holds as much.": right / blocks,
+        "The attention weights are missing.": right - 4 * blocks * batch * length**2,
+    }
+    hints = [hint for hint, near in near_misses.items() if max(abs(got / near - 1)) <= _TOLERANCE]
+    for sizes, count, share in zip(_SIZES, got, got / right, strict=True):
+        off = f"You count {count:,.0f} bytes for {sizes}, which is {share:.0%} of what is held."
+        require(abs(share - 1) <= _TOLERANCE, hints[0] if hints else off)
 
 
 def _forward(x: Tensor, blocks: int) -> Tensor:

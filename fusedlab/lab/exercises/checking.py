@@ -35,7 +35,7 @@ def require_close(got: Tensor | None, right: Tensor, hint: str) -> None:
 
 
 def _agree(got: Tensor, right: Tensor) -> Tensor:
-    return torch.isclose(got.to(right.dtype), right, rtol=1e-4, atol=1e-5)
+    return torch.isclose(got.to(right.dtype), right, rtol=1e-4, atol=1e-5, equal_nan=True)
 
 
 def require_tensor(output: object, shape: Sequence[int]) -> None:

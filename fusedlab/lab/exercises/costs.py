@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -37,6 +38,9 @@ class Calls(TorchFunctionMode):
             given = set(map(_address, tensors_in((args, kwargs))))
             new = (t for t in tensors_in(result) if _address(t) not in given)
             self.new_sizes += [t.numel() for t in new if t.dim()]
+            if func in (Tensor.__getitem__, Tensor.__setitem__):  # it turns lists into tensors
+                parts = args[1] if isinstance(args[1], tuple) else [args[1]]
+                self.new_sizes += [len(p) for p in parts if isinstance(p, (list, range, ndarray))]
         return result
 
 

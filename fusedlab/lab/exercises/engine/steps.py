@@ -32,7 +32,7 @@ def one_node(engine: Names) -> None:
     require_same(a.values, X, "Leave the inputs as they are.")
     edges = list(y.grad_fn.next_functions)
     require(edges == [a.grad_fn, b.grad_fn], "Its `next_functions` are a's node, and then b's.")
-    grads = y.grad_fn.run(INCOMING.copy())
+    grads = _run_alone(y)
     require(len(grads) == 2, "The rule returns a list of two gradients: a's, and then b's.")
     require_same(grads[0], INCOMING * b.values, "a's gradient is `grad`, times the slope along a.")
     require_same(grads[1], INCOMING * a.values, "b's gradient is `grad`, times the slope along b.")
@@ -40,6 +40,14 @@ def one_node(engine: Names) -> None:
         saved.unpack = lambda: np.zeros(len(X))
     hint = "List a and b in `saved`, and use only the values that the rule is given."
     require(not np.any(y.grad_fn.run(INCOMING.copy())), hint)
+
+
+def _run_alone(t: Any) -> Any:
+    """What the tensor's own node passes on."""
+    incoming = INCOMING[: len(t.values)]
+    passed = t.grad_fn.run(grad := incoming.copy())
+    require_same(grad, incoming, "Copy the gradient before you write: another node may share it.")
+    return passed
 
 
 def chain_rule(engine: Names) -> None:
@@ -81,6 +89,8 @@ def a_write(engine: Names) -> None:
     memory, t.write = t.values, Mock(wraps=t.write)
     require(engine["mul_"](t, 3.0) is t, "Return `t` itself.")
     require(t.write.called and t.values is memory, "Change the values with `t.write`.")
+    _run_alone(t)
+    require(not t.grad_fn.saved, "The slope is `factor` whatever `t` holds, so save no tensor.")
     hint = "`t` now has a new history: a node that leads to its old one."
     agree(engine, "out = add(x, x); mul_(out, 3.0)", hint)
     hint = "Make a new node, and leave the old one as it is: `y` still leads there."
@@ -116,7 +126,8 @@ def version_counter(engine: Names) -> None:
     agree(engine, "out = add(exp(x), one); mul_(out, 2.0)", hint)
     hint = "Check only when backward needs the tensor."
     agree(engine, "unused = exp(x); mul_(unused, 2.0); out = exp(x)", hint)
-    t = run("t = add(x, x); mul_(t, 2.0)", engine)["t"]
+    scope = run("t = add(x, x); memory = t.values; mul_(t, 2.0)", engine)
+    require((t := scope["t"]).values is scope["memory"], "`write` must keep to the same memory.")
     version = getattr(getattr(t, "counter", None), "version", None)
     require(version == 1, "Keep the number of writes in `t.counter.version`.")
     require(np.shares_memory(engine["Saved"](t).unpack(), t.values), "Saving must not copy.")
@@ -129,6 +140,7 @@ def a_view(engine: Names) -> None:
     require(np.shares_memory(part.values, base.values), "A view must not copy.")
     hint = "The node puts `grad` at `index`, in an array of zeros of the base's length."
     agree(engine, "out = View(exp(x), slice(1, 4))", hint)
+    _run_alone(part)
     hint = "A write to the base changes the view too, so they need one counter."
     agree(engine, f"t = add(x, x); v = View(t, {_HALF}); out = mul(v, v); mul_(t, 2.0)", hint)
     hint = "Make the node anew each time, from the history that the base has now."
@@ -139,9 +151,7 @@ def a_write_through_a_view(engine: Names) -> None:
     hint = "Outside `index`, the gradient goes to the base's old node. Inside, it goes to `node`."
     agree(engine, "out = add(x, x); mul_(View(out, slice(1, 4)), 3.0)", hint)
     agree(engine, f"out = View(add(x, x), {_HALF}); mul_(out, 3.0)", hint)
-    grad = INCOMING.copy()
-    run(f"out = add(x, x); mul_(View(out, {_HALF}), 3.0)", engine)["out"].grad_fn.run(grad)
-    require_same(grad, INCOMING, "Copy the gradient before you write: another node may share it.")
+    _run_alone(run(f"out = add(x, x); mul_(View(out, {_HALF}), 3.0)", engine)["out"])
 
 
 def detach_and_data(engine: Names) -> None:
@@ -158,6 +168,7 @@ def like_pytorch(engine: Names) -> Review:
     agree(engine, "out = relu_(add(x, x))", "Write first, and save afterwards.")
     agree(engine, "out = add(x, x); relu_(out)", "Write into `t`, and move its `grad_fn`.")
     agree(engine, "out = relu_(add(x, x)); mul_(out, 2.0)", "Save `t` itself.")
+    _run_alone(run("out = relu_(add(x, x))", engine)["out"])
     pictures: list[object] = []
     for target in pairs.TARGETS:
         yours = pairs.outcomes(pairs.with_more_operations(engine), target)

@@ -26,7 +26,7 @@ from fusedlab.lab.exercises.functions import (
     draws_anew,
     share,
 )
-from fusedlab.lab.exercises.grading import require
+from fusedlab.lab.exercises.grading import Miss, require
 
 _WRONG_GRADIENT = "The values are right, but backward gives a wrong gradient."
 
@@ -41,9 +41,21 @@ def one_bit(answer: Any) -> None:
 
 def no_bit(answer: Any) -> None:
     layer, inputs = apply_of(answer), torch.randn(SHAPE)
+    _flips_half(layer, inputs)
+    try:
+        _flips_half(layer, inputs.t())
+    except Miss as miss:
+        raise Miss(f"On a transposed input: {miss}", *miss.pictures) from None
+    works_in_place(layer, inputs, "The result is a copy. Write into x, and return x.")
+    draws_anew(layer, 0.5)
+    behaves_like_a_builtin(layer)
+    holds_at_most(layer, 0, "What would let backward draw the same signs again?")
+
+
+def _flips_half(layer: Layer, inputs: Tensor) -> None:
     leaf, x = writable(inputs)
     y = layer(x)
-    require_tensor(y, SHAPE)
+    require_tensor(y, inputs.shape)
     signs = (y.detach() * inputs).sign()
     require_close(y, inputs * signs, "Each value must come out as x or as −x.")
     flipped = share(signs < 0)
@@ -56,10 +68,6 @@ def no_bit(answer: Any) -> None:
     require_close(leaf.grad, weights_like(x) * signs, hint)
     hint = "Backward moved PyTorch's random stream. Use a `torch.Generator` of your own."
     require_close(torch.rand(8), torch.rand(8, generator=torch.Generator().set_state(stream)), hint)
-    works_in_place(layer, inputs, "The result is a copy. Write into x, and return x.")
-    draws_anew(layer, 0.5)
-    behaves_like_a_builtin(layer)
-    holds_at_most(layer, 0, "What would let backward draw the same signs again?")
 
 
 def eight_sines(answer: Any) -> None:
