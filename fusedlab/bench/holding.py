@@ -70,6 +70,7 @@ def _compare(specimen: Specimen, rival: Rival, device: str, seconds: float) -> l
 
 def _held_and_peak(step: Callable[[], None]) -> tuple[int, int]:
     """Both by the allocator. Held is all that is alive when backward begins."""
+    measure(step)  # a compiled model compiles again for it, and traces a backward pass
     report = measure(step)
     start = next(at for at, sample in enumerate(report.over_time) if sample.in_backward)
     return report.over_time[start - 1].live_bytes, report.peak_bytes
