@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fusedlab.faults.data import Action, Carrier, Choice, Kind
 from fusedlab.faults.stale import Link, Survey, Weights, line_beside, line_to_repeat, lines_of
+from fusedlab.observe.calls import Op
 from fusedlab.observe.places import Place, SourceLine, short_name
 from fusedlab.observe.syntax import callee_at, lines_reading, names_in, statement_at
 from fusedlab.observe.variables import Holding, owners_of
@@ -36,6 +37,8 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
     """The likeliest first."""
     words = _Words(survey)
     if any(link.is_recurrent for link in survey.links):
+        if any(map(_is_a_cache, survey.links)):
+            return (words.detach(),)  # its next write would spoil a backward that waits
         # As an encoder's output does, beside a decoder's state.
         is_needed = not all(link.is_recurrent for link in survey.links)
         if is_needed and survey.lost.keys() & survey.steps.keys():
@@ -222,6 +225,12 @@ class _Words:
         one = next(iter(starts.values()))
         file = "" if one.file == self._backward.file else f" of {short_name(one)}"
         return f"line{'s' * (len(starts) > 1)} {_listed(list(map(str, sorted(starts))))}{file}"
+
+
+def _is_a_cache(link: Link) -> bool:
+    op = link.made.op
+    is_write = op == Op.SET_ITEM or (op.endswith("_") and not op.endswith("__"))
+    return is_write and not _collected_in(link)
 
 
 def _collected_in(link: Link) -> str | None:

@@ -16,6 +16,7 @@ def nodes_at(place: SourceLine | None) -> tuple[ast.AST, ...]:
     return nodes_around("".join(linecache.getlines(place.file)), place.span)
 
 
+@lru_cache(maxsize=1024)
 def nodes_around(source: str, span: tuple[int, int, int, int]) -> tuple[ast.AST, ...]:
     path: list[ast.AST] = []
     for node in _nodes(source):

@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -330,7 +331,16 @@ STORIES = {
         RESIDUAL,
         {"retain graph": RESIDUAL.replace("inputs=x", "inputs=x, create_graph=True")},
     ),
-    "a step for each token": (["h", "context"], "one backward, detach", DECODER, {}),
+    "a step for each token": (
+        ["h", "context"],
+        "one backward, detach",
+        DECODER,
+        {
+            "one backward": DECODER.replace("    opt.zero_grad()\n", "").replace(
+                "    opt.step", "opt.step"
+            )
+        },
+    ),
     "SAM": (
         ["loss"],
         "forward again",
@@ -406,7 +416,7 @@ STORIES = {
     ),
     "KV cache": (
         ["net[1].keys", "net[1].values"],
-        "detach, one backward",
+        "detach",
         *case("kv_cache_finetune", "detach"),
     ),
 }
@@ -444,6 +454,16 @@ def follow(advice, source):
     return "\n".join(result)
 
 
+def add_up(source):
+    """As the words say: add up the losses, and run one backward and one step after the last."""
+    lines = [re.sub(r"(\S.*)\.backward\(.*", r"losses.append(\1)", x) for x in source.splitlines()]
+    step = next(line.strip() for line in lines if line.endswith(".step()"))
+    last = max(at for at, line in enumerate(lines) if line.endswith(step))
+    indent = "    " * ("def train" in source)
+    lines.insert(last + 1, f"{indent}sum(losses).backward(); {step}")
+    return "\n".join(["losses = []", *(line for line in lines if line.strip() != step)])
+
+
 def run(source, path):
     path.write_text(source)
     weights = []
@@ -469,9 +489,8 @@ def test_each_choice_trains_what_it_says(name, tmp_path):
         assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
     for at, choice in enumerate(finding.choices):
         assert choice.do in finding.fix
-        if choice.action == "one backward":
-            continue  # it rebuilds the loop
-        report, weights = run(follow(choice.do, START + source), tmp_path / f"mended_{at}.py")
+        reader = add_up if choice.action == "one backward" else partial(follow, choice.do)
+        report, weights = run(reader(START + source), tmp_path / f"mended_{at}.py")
         assert (report.error, report.findings, report.blind_spots) == (None, [], []), choice
         if choice.action in twins:
             twin = run(START + twins[choice.action], tmp_path / f"twin_{at}.py")[1]
