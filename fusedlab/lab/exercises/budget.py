@@ -19,7 +19,8 @@ _TOLERANCE = 0.05
 
 
 def transformer_bytes(answer: Callable[..., Any]) -> None:
-    require(not bytes_moved(partial(answer, *_SIZES[0])), "Use arithmetic alone, with no tensors.")
+    for sizes in _SIZES:
+        require(not bytes_moved(partial(answer, *sizes)), "Use arithmetic alone, with no tensors.")
     counts = [answer(*sizes) for sizes in _SIZES]
     require(all(isinstance(count, Real) for count in counts), "Return a number of bytes.")
     got, (batch, length, _, blocks) = np.array(counts, float), np.array(_SIZES).T
