@@ -99,22 +99,27 @@ def _has_fake(value: object) -> bool:
     return any(isinstance(tensor, FakeTensor) for tensor in tensors_inside(value))
 
 
+def _keys_to_new_fakes(now: dict[Any, Any], before: dict[Any, Any]) -> list[Any]:
+    items = list(dict.items(now))
+    return [
+        key for key, value in items if value is not before.get(key, _EMPTY) and _has_fake(value)
+    ]
+
+
 def _repair_dict(place: dict[Any, Any], before: dict[Any, Any]) -> None:
-    for key, value in list(dict.items(place)):
-        if value is not before.get(key, _EMPTY) and _has_fake(value):
-            if key in before:
-                place[key] = before[key]
-            else:
-                del place[key]
+    for key in _keys_to_new_fakes(place, before):
+        if key in before:
+            place[key] = before[key]
+        else:
+            del place[key]
 
 
 def _repair_attributes(owner: object, before: dict[str, Any]) -> None:
-    for name, value in _fixed_attributes(owner).items():
-        if value is not before.get(name, _EMPTY) and _has_fake(value):
-            if name in before:
-                setattr(owner, name, before[name])
-            else:
-                delattr(owner, name)
+    for name in _keys_to_new_fakes(_fixed_attributes(owner), before):
+        if name in before:
+            setattr(owner, name, before[name])
+        else:
+            delattr(owner, name)
 
 
 def _repair_sequence(place: list[Any] | deque[Any], before: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """Rules for a layer with a backward of the learner's own, and for one that drops at random."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from fusedlab.lab.exercises.checking import (
     without_faults,
     writable,
 )
-from fusedlab.lab.exercises.grading import require
+from fusedlab.lab.exercises.grading import Miss, require
 
 SHAPE = (128, 256)
 CHANCE = 0.025  # over 6 standard deviations of a share, among half of SHAPE's elements
@@ -24,6 +25,13 @@ def apply_of(answer: Any) -> Layer:
     is_function = isinstance(answer, type) and issubclass(answer, torch.autograd.Function)
     require(is_function, "Write a class that derives from `torch.autograd.Function`.")
     return lambda *args: answer.apply(*args)  # looked up at each call, so that `explain` sees it
+
+
+def on_transposed_input(check: Callable[[Tensor], object]) -> None:
+    try:
+        check(torch.randn(SHAPE).t())
+    except Miss as miss:
+        raise Miss(f"On a transposed input: {miss}", *miss.pictures) from None
 
 
 def activation_then_dropout(layer: Layer, activation: Layer, p: float, inputs: Tensor) -> None:

@@ -31,8 +31,9 @@ from fusedlab.lab.exercises.functions import (
     apply_of,
     behaves_like_a_builtin,
     draws_anew,
+    on_transposed_input,
 )
-from fusedlab.lab.exercises.grading import Check, Miss, require
+from fusedlab.lab.exercises.grading import Check, require
 from fusedlab.memory.traffic import bytes_moved
 
 Train = Callable[[nn.Module, Any, Tensor], object]
@@ -107,10 +108,7 @@ def leaky_dropout(answer: Any) -> None:
 
     for p in (0.25, 0.0, 0.6):
         activation_then_dropout(layer(p), leaky, p, torch.randn(SHAPE))
-    try:
-        activation_then_dropout(layer(0.25), leaky, 0.25, torch.randn(SHAPE).t())
-    except Miss as miss:
-        raise Miss(f"On a transposed input: {miss}", *miss.pictures) from None
+    on_transposed_input(partial(activation_then_dropout, layer(0.25), leaky, 0.25))
     draws_anew(layer(0.25), 0.25)
     behaves_like_a_builtin(layer(0.25), other=layer(0.6))
     holds_at_most(layer(0.25), 16, "Two bool masks take 16.")

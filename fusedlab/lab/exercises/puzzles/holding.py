@@ -24,9 +24,10 @@ from fusedlab.lab.exercises.functions import (
     apply_of,
     behaves_like_a_builtin,
     draws_anew,
+    on_transposed_input,
     share,
 )
-from fusedlab.lab.exercises.grading import Miss, require
+from fusedlab.lab.exercises.grading import require
 
 _WRONG_GRADIENT = "The values are right, but backward gives a wrong gradient."
 
@@ -42,10 +43,7 @@ def one_bit(answer: Any) -> None:
 def no_bit(answer: Any) -> None:
     layer, inputs = apply_of(answer), torch.randn(SHAPE)
     _flips_half(layer, inputs)
-    try:
-        _flips_half(layer, inputs.t())
-    except Miss as miss:
-        raise Miss(f"On a transposed input: {miss}", *miss.pictures) from None
+    on_transposed_input(lambda x: _flips_half(layer, x))
     works_in_place(layer, inputs, "The result is a copy. Write into x, and return x.")
     draws_anew(layer, 0.5)
     behaves_like_a_builtin(layer)
