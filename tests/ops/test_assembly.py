@@ -1,11 +1,12 @@
 """No step of a CPU kernel falls back on handling its 64 elements one at a time."""
 
 import itertools
+import re
 
 import pytest
 
-from fusedlab.ops.cpu.simd import I64, splat
-from fusedlab.ops.cpu.step import LANES, Step
+from fusedlab.ops.cpu.simd import I64, LANES, splat
+from fusedlab.ops.cpu.step import Step
 from fusedlab.ops.recipe import RULES
 from tests.ops.assembly import PROCESSORS, loop_of, scalar_work
 
@@ -37,3 +38,11 @@ def test_a_scalarised_step_would_show(monkeypatch):
     assert (
         len(scalar_work("avx2", loop_of("avx2", "forward", "relu", "float32", "element"))) > LIMIT
     )
+
+
+def test_spilled_registers_are_aligned():
+    """Or some would straddle cache lines, according to where the stack happens to lie."""
+    loop = loop_of("avx2", "forward", "leaky_relu", "float32", "element")
+    on_the_stack = [line for line in loop if re.match(r"vmov.*ymm.*", line) and "(%rsp)" in line]
+    assert on_the_stack
+    assert all(line.startswith(("vmovaps", "vmovdqa")) for line in on_the_stack)

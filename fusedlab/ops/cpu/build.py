@@ -14,9 +14,10 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu import kernels
+from fusedlab.ops.cpu.draws import DrawsAhead, draws
 from fusedlab.ops.cpu.job import FIELDS
-from fusedlab.ops.cpu.simd import F64, I64
-from fusedlab.ops.cpu.step import LANES, Step
+from fusedlab.ops.cpu.simd import F64, I64, LANES
+from fusedlab.ops.cpu.step import Step
 from fusedlab.ops.recipe import RULES
 
 _in_use: list[object] = []  # callers hold only addresses, so compiled code is never let go
@@ -58,12 +59,14 @@ def emit_loop(builder: Any, job: Any, direction: str, rule: str, dtype: str, noi
     fields = ir.LiteralStructType([F64 if kind == "f8" else I64 for kind in FIELDS.values()])
     record = builder.load(builder.inttoptr(job, fields.as_pointer()))
     arguments = {name: builder.extract_value(record, at) for at, name in enumerate(FIELDS)}
+    ahead = DrawsAhead(builder, arguments) if noise == "element" else None
     with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
-        step = Step(builder, arguments, at, dtype, noise)
+        of_channels = builder.add(arguments["draws"], builder.mul(at, I64(2)))
         if direction == "draws":
-            step.write_draws()
+            draws(builder, arguments, at).store(of_channels)
         else:
-            getattr(kernels, direction)(step, RULES[rule])
+            numbers = ahead.address(at) if ahead else of_channels if noise == "channel" else None
+            getattr(kernels, direction)(Step(builder, arguments, at, dtype, numbers), RULES[rule])
 
 
 @functools.cache

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedlab.ops.cpu import threads
+from fusedlab.ops.cpu import pages, threads
 from fusedlab.ops.cpu.build import kernel
 from fusedlab.ops.cpu.job import Job
-from fusedlab.ops.cpu.step import LANES
+from fusedlab.ops.cpu.simd import LANES
 from fusedlab.ops.layout import channel_count, runs
 from fusedlab.ops.recipe import Recipe
 
@@ -49,6 +49,8 @@ def run(
         arrays["draws_runs"] = _runs_array(source.shape, channels)
     if arrays:
         job = Job(**job.fields, **arrays)
+    if target is not source and target.nbytes >= pages.FRESH_BYTES:
+        pages.prefer_huge(target)
     saved_at = 0 if saved is None else saved.data_ptr()
     seed_at = 0 if seed is None else seed.data_ptr()
     threads.run(
@@ -80,6 +82,6 @@ def _channel_draws(shape: torch.Size, channels: list[int], seed: int) -> np.ndar
     """16 random bits for each channel of each sample."""
     count = channel_count(shape, channels)
     draws = np.empty(count + LANES, dtype=np.uint16)
-    job = Job(target=draws, length=count, seed=seed)
-    kernel("draws", "", torch.float32, "element").ctypes(job.address)
+    job = Job(draws=draws, length=count, seed=seed)
+    kernel("draws", "", torch.float32, "channel").ctypes(job.address)
     return draws

@@ -10,6 +10,7 @@ from typing import Any
 
 from llvmlite import ir
 
+LANES = 64  # elements in one step of a kernel
 BIT, I16, I32, I64 = (ir.IntType(width) for width in (1, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 

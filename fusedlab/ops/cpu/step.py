@@ -11,18 +11,14 @@ from fusedlab.ops.cpu.simd import (
     I16,
     I32,
     I64,
+    LANES,
     Vector,
     constant,
     load,
     prefetch,
     splat,
 )
-from fusedlab.ops.philox import philox
 
-LANES = 64
-COUNTERS = LANES // 8
-# x86 shuffles are cheap within 128 bits. With the counters in this order, they need no other kind.
-_COUNTER_IN_LANE = [0, 2, 1, 3, 4, 6, 5, 7]
 AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
 
 _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
@@ -31,9 +27,9 @@ _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "floa
 class Step:
     """Elements `at` to `at + LANES` of a kernel's operands, as float32 or float64 vectors."""
 
-    def __init__(self, builder: Any, arguments: dict[str, Any], at: Any, dtype: str, noise: str):
+    def __init__(self, builder: Any, arguments: dict[str, Any], at: Any, dtype: str, draws: Any):
         self._builder, self._arguments, self._at = builder, arguments, at
-        self._dtype, self._noise = dtype, noise
+        self._dtype, self._draws = dtype, draws  # an address, or None to keep everything
         numbers = [
             splat(builder, arguments[name], LANES) for name in ("scale", "unscale", "a", "b")
         ]
@@ -73,34 +69,11 @@ class Step:
     def keep(self) -> Vector:
         """True where dropout keeps the element."""
         builder = self._builder
-        if self._noise == "none":
+        if self._draws is None:
             return splat(builder, BIT(1), LANES)
-        if self._noise == "channel":
-            draws = load(builder, self._address("draws", 16), I16, LANES)
-        else:
-            draws = self.draws()
         # A threshold lies in 1 to 65536, so one less fits in 16 bits.
         highest_dropped = builder.trunc(builder.sub(self._arguments["threshold"], I64(1)), I16)
-        return draws > splat(builder, highest_dropped, LANES)
-
-    def draws(self) -> Vector:
-        """16 random bits an element."""
-        builder = self._builder
-        first = builder.lshr(builder.add(self._arguments["first"], self._at), I64(3))
-        low = splat(builder, first, COUNTERS) + constant(builder, I64, _COUNTER_IN_LANE)
-        high = splat(builder, builder.lshr(first, I64(32)), COUNTERS)  # a step never carries
-        seed = splat(builder, self._arguments["seed"], COUNTERS)
-        w0, w1, w2, w3 = (
-            w.convert("trunc", I32) for w in philox((low, high, 0, 0), (seed, seed >> 32))
-        )
-        # Shuffled together. LLVM would fold a shift into Philox's multiply, which NEON then lacks.
-        both = range(2 * COUNTERS)
-        lanes = [_COUNTER_IN_LANE.index(counter) for counter in range(COUNTERS)]
-        picks = [lane + word * COUNTERS for lane in lanes for word in range(4)]
-        return w0.shuffle(w1, both).shuffle(w2.shuffle(w3, both), picks).reinterpret(I16, LANES)
-
-    def write_draws(self) -> None:
-        self.draws().store(self._address("target", 16))
+        return load(builder, self._draws, I16, LANES) > splat(builder, highest_dropped, LANES)
 
     def _elements(self, operand: str) -> Any:
         size = _STORED[self._dtype][1]

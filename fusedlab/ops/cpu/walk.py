@@ -14,9 +14,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu.build import cached
+from fusedlab.ops.cpu.draws import ERA
 from fusedlab.ops.cpu.job import JOB
 from fusedlab.ops.cpu.memory import copy, pointer, stack_words
-from fusedlab.ops.cpu.step import LANES
+from fusedlab.ops.cpu.simd import LANES
 
 BLOCK = 1024  # elements; all the buffers together fit in the L1 cache
 JOB_WORDS = JOB.itemsize // 8
@@ -84,7 +85,7 @@ def _walk(
     size = job.item_size
     dense = (job.source_runs | job.target_runs | job.saved_runs | job.draws_runs) == 0
     while first < end:
-        count = end - first if dense else min(BLOCK, end - first)
+        count = min(end - first, ERA - first % ERA, ERA if dense else BLOCK)
         if count > LANES:
             count -= count % LANES  # leaves the ragged end for a round of its own
         block.first, block.length = first, count
