@@ -112,6 +112,13 @@ def watching() -> list[Interceptor]:
     return [mode for mode in modes if isinstance(mode, Interceptor) and mode.active]
 
 
+def needs_plain_saves() -> bool:
+    """Whether an observer that would see a call made now has to find each save in its node."""
+    return internals.has_function_modes() and any(
+        each.observer.needs_plain_saves for each in watching()
+    )
+
+
 def at_work() -> list[Interceptor]:
     """The interceptors of this thread, whether they are on the stack or not."""
     others = strangers()

@@ -178,6 +178,9 @@ def allows_saved_tensor_hooks() -> bool:
     return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
+has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
+
+
 def mode_stack() -> list[Any]:
     """This thread's function modes that would see a call now, outermost first."""
     return _function_modes() if _C._is_torch_function_mode_enabled() else []
@@ -195,8 +198,7 @@ def swap_mode_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
     return old
 
 
-def no_function_modes() -> AbstractContextManager[None]:
-    return _C.DisableTorchFunction()
+no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 
 def outside_transforms() -> AbstractContextManager[None]:

@@ -1,10 +1,9 @@
 """One call under `lean`, and what it saves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 from fusedlab.observe import internals
 from fusedlab.recompute.internals import version
@@ -18,20 +17,25 @@ _BEFORE_FOLD = ("ExpandBackward0", "ToCopyBackward0")
 Known = dict[int, Value]  # by the id of an argument
 
 
-@dataclass(slots=True)
 class SavingCall:
-    name: str
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    tensors: list[Tensor]
-    # Before it runs:
-    storages: list[UntypedStorage] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    known: Known = field(default_factory=dict)
-    # While it runs. A weight or other leaf comes with None, as it stays in memory anyway.
-    saved: list[tuple[Tensor, Save | None]] = field(default_factory=list)
-    copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (argument, saved copy)
+    """Made just before the call runs."""
+
+    def __init__(
+        self,
+        name: str,
+        func: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[Tensor],
+    ) -> None:
+        self.name, self.func, self.args, self.kwargs = name, func, args, kwargs
+        self.tensors = tensors
+        self.storages = list(map(Tensor.untyped_storage, tensors))
+        self.versions = list(map(version, tensors))
+        self.known: Known = {}
+        # A weight or other leaf comes with None, as it stays in memory anyway.
+        self.saved: list[tuple[Tensor, Save | None]] = []
+        self.copies: list[tuple[Tensor, Tensor]] = []  # (argument, saved copy)
 
     def save(self, tensor: Tensor) -> Save:
         if type(tensor) is nn.Parameter and tensor.is_leaf:
@@ -45,7 +49,8 @@ class SavingCall:
             save = Save(tensor.detach(), version(tensor), origin)
             if base is not tensor or origin[1] in _COPY_NODES or origin[1] == _FOLD:
                 self._look_for_copy(base)
-        stays = isinstance(base, nn.Parameter) or (node is None and tensor.requires_grad)
+        is_weight = type(base) is not Tensor and isinstance(base, nn.Parameter)  # which is slow
+        stays = is_weight or (node is None and tensor.requires_grad)
         self.saved.append((tensor, None if stays else save))
         return save
 
@@ -83,7 +88,7 @@ class Packer:
 
     @internals.never_compiled(nor_callees=True)
     def __call__(self, tensor: Tensor) -> Save:
-        with internals.no_function_modes():
-            if self.call is None:  # on a thread that has inherited the hooks
-                return Save(tensor.detach(), version(tensor))
+        if self.call is not None:  # every function mode has passed the call on by now
             return self.call.save(tensor)
+        with internals.no_function_modes():  # on a thread that has inherited the hooks
+            return Save(tensor.detach(), version(tensor))

@@ -1,59 +1,20 @@
 """The function mode of `lean`. Its saved-tensor hooks are on only for the length of a call."""
 
-from collections.abc import Callable
-from enum import Enum, auto
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fusedlab.observe import internals, interrupts
-from fusedlab.observe.calls import op_name, tensors_in
-from fusedlab.observe.interceptor import Economiser, watching
+from fusedlab.observe.calls import tensors_in
+from fusedlab.observe.interceptor import Economiser, needs_plain_saves
 from fusedlab.ops.internals import is_transformed
-from fusedlab.recompute import dropout
-from fusedlab.recompute.attention import attention
 from fusedlab.recompute.call import Packer, SavingCall
 from fusedlab.recompute.internals import body_of, is_plain, may_run_again_elsewhere
 from fusedlab.recompute.notes import Notes
 from fusedlab.recompute.report import LeanReport
-from fusedlab.recompute.rules import is_harmless, may_write_unseen
 from fusedlab.recompute.saves import unpack
-
-_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_STAND_INS = dropout.STAND_INS | {functional.scaled_dot_product_attention: attention}
-# A mode would see each of these as one call, and not the dropout in it.
-_LOOKED_INTO = frozenset(
-    {functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d}
-    | {functional.alpha_dropout, functional.feature_alpha_dropout}
-    | {functional.multi_head_attention_forward}
-)
-
-
-class _Treatment(Enum):
-    PASS = auto()
-    BACKWARD = auto()
-    ASIDE = auto()  # run it as it is, and trust none of its tensors afterwards
-    LOOK_INTO = auto()
-    NOTE = auto()
-
-
-@lru_cache(maxsize=4096)
-def _treatment_of(func: Callable[..., Any]) -> tuple[str, _Treatment]:
-    name = op_name(func)
-    if may_write_unseen(name, func):
-        treatment = _Treatment.ASIDE
-    elif is_harmless(name):
-        treatment = _Treatment.PASS
-    elif func in _BACKWARDS:
-        treatment = _Treatment.BACKWARD
-    elif func in _STAND_INS or func in _LOOKED_INTO:
-        treatment = _Treatment.LOOK_INTO
-    else:
-        treatment = _Treatment.NOTE
-    return name or "", treatment
+from fusedlab.recompute.treatment import STAND_INS, Treatment, treatment_of
 
 
 class LeanMode(Economiser):
@@ -72,42 +33,39 @@ class LeanMode(Economiser):
 
     @internals.never_compiled(nor_callees=True)
     def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        name, treatment = _treatment_of(func)
-        if treatment is _Treatment.PASS or (func is functional.dropout and _is_off(**kwargs)):
+        name, treatment, is_idle = treatment_of(func)
+        if treatment is Treatment.PASS or (is_idle and is_idle(args, kwargs)):
             return func(*args, **kwargs)
-        if treatment is _Treatment.BACKWARD:
+        if treatment is Treatment.NOTE:
+            return self._run(name, func, args, kwargs)
+        if treatment is Treatment.NOTE_IF_COPY:
+            return self._view_or_copy(name, func, args, kwargs)
+        if treatment is Treatment.BACKWARD:
             self.finish()
             return func(*args, **kwargs)
-        call = SavingCall(name, func, args, kwargs, tensors_in((*args, *kwargs.values())))
         with internals.no_function_modes():
-            steps_aside = treatment is _Treatment.ASIDE or _has_to_step_aside(call)
-        if steps_aside:
-            return self._pass_on(call)
-        if treatment is _Treatment.LOOK_INTO:
-            with self:
-                result = (_STAND_INS.get(func) or body_of(func))(*args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        if any(each.observer.needs_plain_saves for each in watching()):
-            return self._pass_on(call)  # `explain` gets the same masks, and PyTorch's own saves
-        return self._run(call)
-
-    def _pass_on(self, call: SavingCall) -> Any:
-        with internals.no_function_modes():
-            self._notes.values.spoil(call.tensors)
-        return call.func(*call.args, **call.kwargs)
+            tensors = self._tensors_to_note(args, kwargs, treatment is Treatment.ASIDE)
+        if tensors is None:
+            return func(*args, **kwargs)
+        with self:
+            result = (STAND_INS.get(func) or body_of(func))(*args, **kwargs)
+        return self._run(name, func, args, kwargs) if result is NotImplemented else result
 
     @interrupts.holds_interrupts
-    def _run(self, call: SavingCall) -> Any:
+    def _run(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_watched = needs_plain_saves()  # `explain` gets the same masks, and PyTorch's own saves
         with internals.no_function_modes():
-            self._notes.before(call)
+            if (tensors := self._tensors_to_note(args, kwargs, is_watched)) is not None:
+                call = self._notes.before(SavingCall(name, func, args, kwargs, tensors))
+        if tensors is None:
+            return func(*args, **kwargs)
         self._packer.call = call
         is_hooked = internals.push_over_saved_tensor_hooks(self._packer, unpack)
         try:
-            result = call.func(*call.args, **call.kwargs)
+            result = func(*args, **kwargs)
         except BaseException:
             with internals.no_function_modes():
-                self._notes.values.spoil(call.tensors)  # it may have written half of something
+                self._notes.values.spoil(tensors)  # it may have written half of something
             raise
         finally:
             self._packer.call = None
@@ -115,10 +73,34 @@ class LeanMode(Economiser):
                 internals.pop_saved_tensor_hooks()
         with internals.no_function_modes():
             self._notes.after(call, result)
-            if call.saved:
-                self._notes.tick()
         interrupts.deliver()
         return result
+
+    def _view_or_copy(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """It neither saves nor writes, so there is time to note it once it has made a copy."""
+        result = func(*args, **kwargs)
+        with internals.no_function_modes():
+            is_copy = result is not args[0] and internals.base_of(result) is result
+            if is_copy and (tensors := self._tensors_to_note(args, kwargs, False)):
+                call = self._notes.before(SavingCall(name, func, args, kwargs, tensors))
+                self._notes.after(call, result)
+        return result
+
+    def _tensors_to_note(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], steps_aside: bool
+    ) -> list[Tensor] | None:
+        """None if the call has to run as it is. Then none of its tensors is trusted again.
+
+        A checkpoint runs its code twice, once outside `lean`, and must get the same both times.
+        """
+        tensors = tensors_in((*args, *kwargs.values()))
+        steps_aside = steps_aside or may_run_again_elsewhere() or is_transformed()
+        if steps_aside or not all(map(is_plain, tensors)):
+            self._notes.values.spoil(tensors)
+            return None
+        return tensors
 
     @internals.never_compiled(nor_callees=True)
     def finish(self) -> None:
@@ -126,13 +108,3 @@ class LeanMode(Economiser):
         with internals.no_function_modes():
             if entries := self._notes.close():
                 self._report.tally(entries)
-
-
-def _has_to_step_aside(call: SavingCall) -> bool:
-    """A checkpoint runs its code twice, once outside `lean`, and must get the same both times."""
-    return may_run_again_elsewhere() or is_transformed() or not all(map(is_plain, call.tensors))
-
-
-def _is_off(p: object = None, training: object = None, **_: object) -> bool:
-    """Such a dropout returns its input, and many models are full of them."""
-    return training is False or (type(p) is float and p == 0.0)

@@ -1,6 +1,7 @@
 """Around each call: which storages it filled, which it saved, and how to fill them again."""
 
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -28,13 +29,12 @@ class Notes:
         self._loose = Claims()  # saves with no value: they stay, and only the report needs them
         self._largest = 0
 
-    def before(self, call: SavingCall) -> None:
-        for tensor in call.tensors:
-            call.storages.append(storage := tensor.untyped_storage())
-            call.versions.append(version(tensor))
-            value = self.values.find(storage)
+    def before(self, call: SavingCall) -> SavingCall:
+        for tensor, storage in zip(call.tensors, call.storages, strict=True):
+            value = self.values.get(id(storage))
             if value and value.check() and value.dtype is tensor.dtype:
                 call.known[id(tensor)] = value
+        return call
 
     def after(self, call: SavingCall, result: Any) -> None:
         overwritten = self._note_writes(call)
@@ -49,23 +49,15 @@ class Notes:
         for index, (tensor, save) in enumerate(call.saved):
             if save:
                 self._note_save(call, index, save, tensor, made)
-
-    def tick(self) -> None:
-        self._waiting.tick()
+        if call.saved:
+            self._waiting.tick()
 
     def close(self) -> list[Entry]:
         """Free what can be freed, and return an entry for each storage that is still claimed."""
         self._waiting.sweep()
         self._waiting = Waiting()
         self.values.clear()
-        loose = {}
-        for save in self._loose.saves():
-            assert isinstance(save.content, Tensor)
-            storage = save.content.untyped_storage()
-            maker = f"{save.inside} (inside)" if save.inside else "an input"
-            fate = Fate.COSTLY if save.inside else Fate.OUTSIDE
-            loose[storage] = Entry(maker, storage.nbytes(), fate)
-        entries = [*self._entries, *loose.values()]
+        entries = [*self._entries, *_loose_entries(self._loose.saves())]
         self._entries.clear()
         self._loose.clear()
         self._largest = 0
@@ -74,7 +66,9 @@ class Notes:
     def _note_writes(self, call: SavingCall) -> list[int]:
         """Return the ids of the known tensors that the call wrote to."""
         if call.func is functional.batch_norm:  # it updates its statistics, and counts no write
-            self.values.spoil([each for each in call.tensors[1:] if not each.requires_grad])
+            for tensor, storage in zip(call.tensors[1:], call.storages[1:], strict=True):
+                if id(storage) in self.values and not tensor.requires_grad:
+                    self.values[id(storage)].spoil()
         if (versions := list(map(version, call.tensors))) == call.versions:
             return []
         changes = zip(call.tensors, versions, call.versions, strict=True)
@@ -110,8 +104,9 @@ class Notes:
     def _keep_parts(self, whole: Value, call: SavingCall) -> None:
         """The parts may take less memory: a DenseNet's joins share them, and a repeat has few."""
         whole.spares = spares = []
+        sources = set(map(id, whole.sources))
         for part in call.tensors:
-            if (value := call.known.get(id(part))) and any(value is s for s in whole.sources):
+            if (value := call.known.get(id(part))) and id(value) in sources:
                 spares.append(spare := Save(part.detach(), version(part)))
                 self._claim(value, spare)
         self._waiting.add(whole)
@@ -122,7 +117,7 @@ class Notes:
         if id(tensor) not in call.known and not is_plain(tensor):
             return
         storage = tensor.untyped_storage()
-        value = self.values.find(storage)
+        value = self.values.get(id(storage))
         if value is None and storage not in call.storages:
             save.inside = call.name
             if made and describe.can_repeat_inner(storage.nbytes(), made, call):
@@ -151,7 +146,7 @@ class Notes:
         if id(tensor) in call.known or not is_plain(tensor) or call.name == ".grad":
             return False
         storage = tensor.untyped_storage()
-        if storage in call.storages or self.values.find(storage):
+        if storage in call.storages or id(storage) in self.values:
             return False
         return storage.resizable() and storage.nbytes() > 0  # NumPy's memory is not resizable
 
@@ -160,3 +155,21 @@ def _is_enlargement(value: Value, kind: Kind) -> bool:
     if kind is not Kind.REARRANGEMENT or not isinstance(source := value.sources[0], Value):
         return False
     return 2 * source.entry.nbytes <= value.entry.nbytes
+
+
+def _loose_entries(saves: list[Save]) -> list[Entry]:
+    """One for each maker, of the storages that have no value."""
+    makers = {
+        save.content.untyped_storage(): save.inside
+        for save in saves
+        if isinstance(save.content, Tensor)
+    }
+    sizes: Counter[str | None] = Counter()
+    for storage, maker in makers.items():
+        sizes[maker] += storage.nbytes()
+    return [
+        Entry(f"{maker} (inside)", size, Fate.COSTLY)
+        if maker
+        else Entry("an input", size, Fate.OUTSIDE)
+        for maker, size in sizes.items()
+    ]

@@ -20,7 +20,7 @@ _CHECKS_A_SAVE = 8
 
 def is_negligible(nbytes: int, largest_saved: int) -> bool:
     """Freeing takes the same Python time at any size, so it does not pay for a model's crumbs."""
-    return nbytes < min(2**20, largest_saved // 8)
+    return nbytes < min(2**20, largest_saved // 6)
 
 
 class Waiting:

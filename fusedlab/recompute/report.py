@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from enum import Enum
+from enum import StrEnum
 from html import escape
 
 from fusedlab.draw.tables import Cell, Rows, html_table, size, text_table, unit_for
 
 
-class Fate(Enum):
+class Fate(StrEnum):
     FREED = "computed again in backward"
     COSTLY = "not cheap to compute again"
     NO_SOURCE = "what it came from is not held"

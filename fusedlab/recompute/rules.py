@@ -62,11 +62,6 @@ _UNCOUNTED = ("_fused_", "fused_moving_avg", "batch_norm")
 _CUDA_POINTER = Tensor.__cuda_array_interface__.__get__
 # Collectives and custom operators need not count their writes either.
 _OPAQUE_MODULES = ("torch.distributed", "torch._ops", "torch.ops", "torch._higher_order_ops")
-# These only ever make a view: they save nothing, and write nothing.
-_VIEWS = frozenset(
-    {"view", "view_as", "expand", "expand_as", "transpose", "permute", "t", ".T", ".mT", "detach"}
-    | {"squeeze", "unsqueeze", "unflatten", "chunk", "split", "unbind", "select"}
-)
 
 
 def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
@@ -74,7 +69,3 @@ def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
     if name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES):
         return True
     return func not in CHEAP and any(part in (name or "") for part in _UNCOUNTED)
-
-
-def is_harmless(name: str | None) -> bool:
-    return name is None or name in _VIEWS

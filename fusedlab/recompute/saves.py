@@ -5,7 +5,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusedlab.observe import internals
@@ -73,7 +72,10 @@ class Claims(set[weakref.ref[Save]]):
         self.add(weakref.ref(save, self.discard))
 
     def any(self) -> Save:
-        return next(save for claim in self.copy() if (save := claim()) is not None)
+        for claim in self.copy():
+            if (save := claim()) is not None:
+                return save
+        raise LookupError("no claim is left")
 
     def saves(self) -> list[Save]:
         return [save for claim in self.copy() if (save := claim()) is not None]
@@ -99,8 +101,9 @@ class Recipe(NamedTuple):
     claims: Claims
 
     def serve(self) -> Tensor:
-        # Backward may run under vmap, as for a Jacobian. The forward pass did not.
-        with torch.no_grad(), internals.no_transforms() if is_transformed() else nullcontext():
+        # No source requires a gradient, so this makes no graph. Backward may run under vmap, as
+        # for a Jacobian, but the forward pass did not.
+        with internals.no_transforms() if is_transformed() else nullcontext():
             memory = self.formula.memory()
         for save in self.claims.saves():
             save.ready = memory
@@ -109,6 +112,8 @@ class Recipe(NamedTuple):
 
 @internals.never_compiled(nor_callees=True)
 def unpack(save: Save) -> Tensor:
-    with internals.no_function_modes():
-        memory, content = save.memory(), save.content
-        return memory.as_strided(*content.view) if isinstance(content, Freed) else memory
+    content = save.content
+    if isinstance(content, Freed):
+        with internals.no_function_modes():
+            return save.memory().as_strided(*content.view)
+    return content if version(content) == save.version else save.memory()

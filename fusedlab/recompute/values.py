@@ -1,8 +1,9 @@
 """What is known of each storage that a forward pass touches."""
 
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -59,30 +60,20 @@ class Value:
         self.step, self.sources, self.length = None, (), 0
 
 
-class Values:
-    """The present value of each storage."""
-
-    def __init__(self) -> None:
-        self._by_storage: dict[weakref.ref[UntypedStorage], Value] = {}
-
-    def find(self, storage: UntypedStorage) -> Value | None:
-        return self._by_storage.get(weakref.ref(storage))
+class Values(dict[int, Value]):
+    """The present value of each live storage, by its id."""
 
     def begin(self, tensor: Tensor, maker: str) -> Value:
         """A call has just filled the tensor, and no one has had the chance to write to it."""
         storage = tensor.untyped_storage()
-        entry = Entry(maker, storage.nbytes(), Fate.COSTLY)
-        value = Value(entry, weakref.ref(storage), tensor.dtype, is_intact=True)
-        self._by_storage[weakref.ref(storage, self._by_storage.pop)] = value
+        entry, key = Entry(maker, storage.nbytes(), Fate.COSTLY), id(storage)
+        reference = weakref.ref(storage, partial(self.pop, key))
+        value = self[key] = Value(entry, reference, tensor.dtype, True)
         if type(tensor) is Tensor:  # a fake one has no values to go wrong
-            value.counter = internals.plain_counter_of(tensor)
-            value.version = version(tensor)
+            value.counter, value.version = internals.plain_counter_of(tensor), version(tensor)
         return value
 
-    def spoil(self, tensors: list[Tensor]) -> None:
-        for storage in map(internals.storage_of, tensors):
-            if storage is not None and (value := self.find(storage)):
+    def spoil(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            if value := self.get(id(internals.storage_of(tensor))):
                 value.spoil()
-
-    def clear(self) -> None:
-        self._by_storage.clear()
