@@ -50,6 +50,12 @@ class BackwardWatch:
         """It is some tensor's `.grad`, which backward writes with no call."""
         self._accumulators.add(account)
 
+    def is_old_news(self, call: Call, gradient: Tensor | None) -> bool:
+        """Whether reading or clearing a `.grad` has shown nothing that the books lack."""
+        if gradient is None:
+            return len(call.tensors) == 1
+        return self._ledger.accounts.of(gradient) in self._accumulators
+
     def begin(self, call: Call) -> None:
         ledger, (ends, seeds, keeps_graph, makes_graph, *_) = self._ledger, call.args
         roots = [end.node for end in ends if not isinstance(end, Tensor)]

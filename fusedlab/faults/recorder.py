@@ -32,6 +32,8 @@ from fusedlab.observe.patches import observing
 from fusedlab.observe.places import Locator, Place
 from fusedlab.observe.steps import after_each_step
 
+_GRADS = frozenset({Op.GRAD, Op.SET_GRAD})
+
 
 @dataclass(slots=True)
 class _Notes:
@@ -75,7 +77,7 @@ class Recorder(Observer):
             self.ledger.accounts.clear()
 
     def before(self, call: Call) -> None:
-        versions = [internals.version(tensor) for tensor in call.tensors]
+        versions = list(map(internals.version, call.tensors))
         call.notes = notes = _Notes(versions, internals.next_node_number())
         if self.ledger.passes and internals.has_saved_tensor_hooks():
             self._backward.packing.note(call.tensors)
@@ -88,7 +90,9 @@ class Recorder(Observer):
             notes.old_account = self.ledger.accounts.of(call.tensors[0])
 
     def after(self, call: Call, result: Any) -> None:
-        place, outputs = self._locator.here(), tensors_in(result)
+        if call.name in _GRADS and self._backward.is_old_news(call, result):
+            return  # half of an optimizer's calls
+        place, outputs = self._locator.here(ours=3), tensors_in(result)  # this, `tell` and `run`
         if call.kind == "backward":
             self._end_backward(call, place, outputs)
             return

@@ -28,6 +28,7 @@ class Op(StrEnum):
     GRAD = ".grad"
     REGISTER_HOOK = "register_hook"
     SET_DATA = ".data ="
+    SET_GRAD = ".grad ="
     SET_ITEM = "__setitem__"
     RESET = "version reset"
     OUTSIDE = "a write from outside PyTorch"

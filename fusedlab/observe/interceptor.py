@@ -114,9 +114,7 @@ def watching() -> list[Interceptor]:
 
 def needs_plain_saves() -> bool:
     """Whether an observer that would see a call made now has to find each save in its node."""
-    return internals.has_function_modes() and any(
-        each.observer.needs_plain_saves for each in watching()
-    )
+    return bool(_all) and any(each.observer.needs_plain_saves for each in watching())
 
 
 def at_work() -> list[Interceptor]:

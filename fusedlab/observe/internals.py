@@ -60,6 +60,11 @@ def stale_checkpoint_entry(error: BaseException) -> tuple[Tensor, int] | None:
     return entry.val, entry.version
 
 
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor | None]]:
+    """Its parameters and buffers by name, much more quickly than from `named_parameters`."""
+    return [*module._parameters.items(), *module._buffers.items()]
+
+
 def hooks_of(tensor: Any) -> dict[int, Callable[..., Any]]:
     return tensor._backward_hooks
 
@@ -125,7 +130,7 @@ def layers_of(tensor: Tensor) -> list[Tensor]:
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
     """None for a sparse tensor."""
     try:
-        return layers_of(tensor)[-1].untyped_storage()
+        return (layers_of(tensor)[-1] if is_wrapped(tensor) else tensor).untyped_storage()
     except RuntimeError:
         return None
 
@@ -178,9 +183,6 @@ def allows_saved_tensor_hooks() -> bool:
     return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
-has_function_modes: Callable[[], bool] = _C._is_torch_function_mode_enabled
-
-
 def mode_stack() -> list[Any]:
     """This thread's function modes that would see a call now, outermost first."""
     return _function_modes() if _C._is_torch_function_mode_enabled() else []
@@ -198,7 +200,8 @@ def swap_mode_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
     return old
 
 
-no_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+def no_function_modes() -> AbstractContextManager[None]:
+    return _C.DisableTorchFunction()
 
 
 def outside_transforms() -> AbstractContextManager[None]:

@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 import torch
 from torch import Tensor, nn
 
-from fusedlab.observe.internals import MODULE_CALL, running_node
+from fusedlab.observe.internals import MODULE_CALL, own_tensors, running_node
 from fusedlab.observe.notebook import cell_number
 
 MAX_CALLERS = 8
@@ -110,25 +110,30 @@ class Locator:
         self._root = id(root)
         self.waiting: FrameType | None = None  # for backward, which a device runs on another thread
         self._places: dict[tuple[object, ...], Place] = {}
+        self._lines: dict[tuple[object, ...], SourceLine] = {}
         self._names: dict[tuple[int, int], tuple[weakref.ref[nn.Module], str]] = {}
 
-    def here(self, frame: FrameType | None = None) -> Place | None:
-        """None if no line of the user's is running. With a `frame`, name its whole line."""
-        whole_line, frame = frame is not None, frame or sys._getframe(1)
+    def here(self, frame: FrameType | None = None, ours: int = 1) -> Place | None:
+        """None if no line of the user's is running. With a `frame`, name its whole line.
+
+        It saves time to say how many of the innermost frames are surely `ours`.
+        """
+        whole_line, frame = frame is not None, frame or sys._getframe(ours + 1)
         lines: list[tuple[CodeType, int]] = []
         modules: list[nn.Module] = []
         library, in_optimizer, outside = None, False, False
-        waiting, innermost = self.waiting, frame
+        waiting, innermost, plumbing = self.waiting, frame, Owner.PLUMBING
         while frame is not None and not (outside and lines):
             code = frame.f_code
-            owner = owner_of(code.co_filename)
-            if owner is Owner.USER:
-                lines.append((code, frame.f_lasti))
-            elif code is MODULE_CALL:
+            if code is MODULE_CALL:
                 modules.append(frame.f_locals["self"])
+            elif (owner := owner_of(code.co_filename)) is plumbing:
+                pass
+            elif owner is Owner.USER:
+                lines.append((code, frame.f_lasti))
             elif owner is Owner.OPTIMIZER:
                 in_optimizer = in_optimizer or not (lines and _runs_closure(innermost, frame))
-            elif owner is Owner.LIBRARY and not (library or lines or outside):
+            elif not (library or lines or outside):
                 library = (code, frame.f_lasti)
             outside = outside or id(frame) == self._root
             frame = frame.f_back
@@ -143,15 +148,21 @@ class Locator:
         # Code objects compare equal across files, so the key names the file too.
         key = (*lines, lines[0][0].co_filename, module, library, in_optimizer, whole_line)
         if (place := self._places.get(key)) is None:
-            first, *callers = (_line(*at) for at in lines)
+            first, *callers = map(self._line_at, lines)
             place = self._places[key] = Place(
                 **{**vars(first), "columns": None if whole_line else first.columns},
                 module=module,
                 callers=tuple(callers),
-                library=_line(*library) if library else None,
+                library=self._line_at(library) if library else None,
                 in_optimizer=in_optimizer,
             )
         return place
+
+    def _line_at(self, at: tuple[CodeType, int]) -> SourceLine:
+        key = (at, at[0].co_filename)
+        if key not in self._lines:
+            self._lines[key] = _line(*at)
+        return self._lines[key]
 
     def _path(self, modules: list[nn.Module]) -> str:
         """Such as "Net.features.2 (ReLU)"."""
@@ -189,8 +200,7 @@ def attribute_name(tensor: Tensor) -> str | None:
     """The tensor's name in the innermost running module, if it is a parameter or buffer there."""
     if (module := next(running_modules(), None)) is None:
         return None
-    members = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-    return next((name for name, member in members if member is tensor), None)
+    return next((name for name, member in own_tensors(module) if member is tensor), None)
 
 
 def _line(code: CodeType, instruction: int) -> SourceLine:

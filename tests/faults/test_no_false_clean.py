@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import fusedlab
 from fusedlab.faults.data import Unchecked
+from fusedlab.faults.record import fingerprint
 from fusedlab.faults.record.fingerprint import checksum_of
 
 PROGRAMS = []
@@ -350,6 +351,19 @@ def test_the_checksum_sees_values_move_and_signs_flip(dtype, width):
         changed = [table.flip(0), table.flip(1), table.roll(1, 0), -table, two_signs, a_column]
         assert checksum_of(table) == checksum_of(table.clone())
         assert checksum_of(table) not in map(checksum_of, changed)
+
+
+@pytest.mark.parametrize("length", [131_073, 8 * 1021 * 24, 8 * 1021 * 23 + 5, 1021 * 1031, 10**6])
+def test_the_checksum_stays_the_same_when_its_kernel_takes_over(length, monkeypatch):
+    memory = torch.randint(256, (length + 16,), dtype=torch.uint8)
+    parts = [memory[start : start + length] for start in (0, 3, 8)]
+    monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 2**40)
+    by_pytorch = list(map(checksum_of, parts))
+    monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert list(map(checksum_of, parts)) == by_pytorch
+    monkeypatch.delattr(fingerprint, "_sums")
+    assert checksum_of(parts[0]) == by_pytorch[0]
 
 
 NEW = [

@@ -93,7 +93,8 @@ class Account:
             del self.chains[next(iter(self.chains))]
 
     def name(self, tensor: Tensor, op: str, place: Place | None) -> str:
-        if self.label is None or not self.is_named:
+        # No variable can turn up while an optimizer steps, and the search for one is slow.
+        if self.label is None or not (self.is_named or (place and place.in_optimizer)):
             base = internals.base_of(tensor)
             is_trained = base.requires_grad and base.is_leaf  # as by a hand-written descent
             self.is_parameter |= is_trained or isinstance(base, nn.Parameter)

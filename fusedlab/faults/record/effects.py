@@ -1,6 +1,7 @@
 """What one call did to memory: what it wrote, what it gave a second name, and what it read."""
 
 import re
+from functools import lru_cache
 
 from torch import Tensor
 
@@ -11,10 +12,11 @@ from fusedlab.observe.calls import Call, Op
 from fusedlab.observe.places import Place
 
 # Calls that may write to an argument and leave its version counter alone.
-_MAY_WRITE_UNCOUNTED = re.compile(
+_UNCOUNTING = re.compile(
     r"_fused_\w+|\w*(batch|instance)_norm\w*|\w*fake_quant\w*|_amp_\w+|apply_|map2?_"
     r"|all_(reduce|gather|to_all)\w*|reduce(_scatter\w*)?|broadcast(_buffers)?|i?recv"
 )
+_may_write_uncounted = lru_cache(maxsize=1024)(_UNCOUNTING.fullmatch)
 _READS_NO_VALUES = re.compile(r"new_\w+|\w+_like|zero_|fill_|copy_|__setitem__|\.grad( =)?")
 
 
@@ -35,7 +37,7 @@ def book_writes(ledger: Ledger, call: Call, place: Place | None) -> list[Tensor]
                 ledger.write(account, tensor, call.name, place, before)
     if call.name == Op.SET_DATA:
         ledger.rebind(call.tensors[0], call.notes.old_account, place)
-    elif call.kind == "function" or _MAY_WRITE_UNCOUNTED.fullmatch(call.name):
+    elif call.kind == "function" or _may_write_uncounted(call.name):
         is_step = bool(place and place.in_optimizer and call.name.startswith("_fused_"))
         for account, tensor in {ledger.accounts.of(each): each for each in call.tensors}.items():
             if (is_step and tensor.requires_grad) or account.has_news():
@@ -52,13 +54,14 @@ def book_aliases(
         account = accounts.of(call.tensors[0])
         account.add_alias(call.tensors[0], account, call.name, place)
         ledger.export(account)
-    sources = {accounts.of(tensor): tensor for tensor in reversed(call.tensors)}
+    outputs = [output for output in outputs if not any(output is each for each in written)]
+    sources = {accounts.of(each): each for each in reversed(call.tensors)} if outputs else {}
     for output in outputs:
         account = accounts.of(output)
         if account not in sources:
             account.made_by = account.made_by or (call.name, place)
             account.chains.pop(id(output), None)
-        elif not any(output is tensor for tensor in written):
+        else:
             account.add_alias(sources[account], output, call.name, place)
 
 
@@ -67,7 +70,7 @@ def read_by(
 ) -> list[Tensor]:
     """The arguments whose values went into the result. Making a view reads nothing."""
     tensors = call.tensors[1:] if _READS_NO_VALUES.fullmatch(call.name) else call.tensors
-    if _MAY_WRITE_UNCOUNTED.fullmatch(call.name):  # running statistics are only kept up to date
+    if _may_write_uncounted(call.name):  # running statistics are only kept up to date
         return [tensor for tensor in tensors if tensor.requires_grad]
     if written:
         return [tensor for tensor in tensors if tensor is not call.kwargs.get("out")]

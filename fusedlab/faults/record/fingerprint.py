@@ -2,6 +2,8 @@
 
 import ctypes
 import zlib
+from collections.abc import Callable
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -67,8 +69,14 @@ def checksum(storage: UntypedStorage | None, region: Region | None) -> int | Non
         return None
     start, length, outer = region
     device = storage.device
-    if device.type == "cpu" and not outer and length <= _SMALL:
-        return _crc(storage.data_ptr() + start, length)
+    if device.type == "cpu" and not outer:
+        address = storage.data_ptr() + start
+        if length <= _SMALL:
+            return _crc(address, length)
+        if address % 8 == 0 and (sums := _kernel.worth_using(length)):
+            rows, width = _table_shape(length)
+            folded = 8 * rows * width
+            return _crc(address + folded, length - folded, zlib.crc32(sums(address, rows, width)))
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
     steps = (start, length, *(stride for _, stride in outer))
@@ -92,16 +100,45 @@ def checksum_of_array(array: np.ndarray) -> int:
 def _sums(data: Tensor) -> Tensor:
     """Fold the bytes into a table of words, and add up each row and each column.
 
-    Either alone is blind to values that move along it. The width divides none of the tensor's
-    sizes, so that its own rows, which programs do shuffle, never line up with the table's.
+    Either alone is blind to values that move along it.
     """
-    width = next(width for width in _WIDTHS if len(data) % width)
-    rows = len(data) // (8 * width)
+    rows, width = _table_shape(len(data))
     table = data[: 8 * width * rows].view(torch.int64).view(rows, width)
     sums = torch.cat([table.sum(0), table.sum(1)])
     return torch.cat([sums.view(torch.uint8), data[table.nbytes :]])
 
 
-def _crc(address: int, length: int) -> int:
+def _table_shape(length: int) -> tuple[int, int]:
+    """The width divides none of the tensor's sizes, so that its own rows, which programs do
+    shuffle, never line up with the table's.
+    """
+    width = next(width for width in _WIDTHS if length % width)
+    return length // (8 * width), width
+
+
+def _crc(address: int, length: int, so_far: int = 0) -> int:
     # Not through .numpy(), which would leave the storage unable to resize.
-    return zlib.crc32(memoryview(_Memory.from_address(address))[:length])
+    return zlib.crc32(memoryview(_Memory.from_address(address))[:length], so_far)
+
+
+class _Kernel:
+    """Gives the same sums as `_sums`, in less than half the time on a small machine."""
+
+    def __init__(self) -> None:
+        self.bytes_to_wait = 1 << 30  # Numba takes a second to load, which a short run would feel
+
+    def worth_using(self, length: int) -> Callable[[int, int, int], bytes] | None:
+        self.bytes_to_wait -= length
+        # Its one thread is no match for many of PyTorch's.
+        return self._sums if self.bytes_to_wait < 0 and torch.get_num_threads() <= 4 else None
+
+    @cached_property
+    def _sums(self) -> Callable[[int, int, int], bytes] | None:
+        try:
+            from fusedlab.faults.record.one_pass import sums
+        except ImportError:  # Numba refuses a NumPy that is newer than it knows
+            return None
+        return sums
+
+
+_kernel = _Kernel()

@@ -123,7 +123,7 @@ class Ledger(Journal):
         after = internals.version(tensor)
         account.name(tensor, op, place)
         chain = account.chain(tensor)
-        bumped = account.saves_where(Save.will_raise)
+        bumped = account.saves_where(Save.will_raise) if account.saves else []
         counted = bool(bumped) or not any(alias.op == Op.DATA for alias in chain)
         kind = Step.WRITE if counted else Step.UNCOUNTED_WRITE
         event = self.log(kind, op, place, account.number, account.label, after if counted else None)
@@ -133,7 +133,8 @@ class Ledger(Journal):
             is_first = (before, after) == (save.event.version, save.version())
             save.bumped_by = write if is_first else self._unseen(save, place)
             account.release(save)  # PyTorch's own check takes over from here
-        self.compare(account, write)
+        if account.saves:
+            self.compare(account, write)
 
     def compare(self, account: Account, write: Write) -> None:
         """Blame the write for each save on the account whose values it has changed."""
