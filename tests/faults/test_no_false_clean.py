@@ -360,7 +360,6 @@ def test_the_checksum_stays_the_same_when_its_kernel_takes_over(length, monkeypa
     monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 2**40)
     by_pytorch = list(map(checksum_of, parts))
     monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 0)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     assert list(map(checksum_of, parts)) == by_pytorch
     monkeypatch.delattr(fingerprint, "_sums")
     assert checksum_of(parts[0]) == by_pytorch[0]

@@ -122,15 +122,14 @@ def _crc(address: int, length: int, so_far: int = 0) -> int:
 
 
 class _Kernel:
-    """Gives the same sums as `_sums`, in less than half the time on a small machine."""
+    """Gives the same sums as `_sums`, in a third of the time."""
 
     def __init__(self) -> None:
         self.bytes_to_wait = 1 << 30  # Numba takes a second to load, which a short run would feel
 
     def worth_using(self, length: int) -> Callable[[int, int, int], bytes] | None:
         self.bytes_to_wait -= length
-        # Its one thread is no match for many of PyTorch's.
-        return self._sums if self.bytes_to_wait < 0 and torch.get_num_threads() <= 4 else None
+        return self._sums if self.bytes_to_wait < 0 else None
 
     @cached_property
     def _sums(self) -> Callable[[int, int, int], bytes] | None:

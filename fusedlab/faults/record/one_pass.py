@@ -7,21 +7,23 @@ from typing import Any
 import numba
 import numpy as np
 
-from fusedlab.ops.cpu.build import cached
 from fusedlab.ops.cpu.memory import pointer
+from fusedlab.ops.cpu.threads import compile_kernel, share
+
+_ROWS_A_THREAD = 32
 
 
-def sums(address: int, rows: int, width: int) -> bytes:
-    """Of the 64-bit words there. It starts no thread, which could disturb the user's program."""
-    found = (ctypes.c_int64 * (width + rows))()
-    _compiled()(address, rows, width, ctypes.addressof(found))
+def sums(address: int, height: int, width: int) -> bytes:
+    """Of the 64-bit words there: the columns', and then the rows'."""
+    found = (ctypes.c_int64 * (width + height))()
+    arguments = (address, height, width, ctypes.addressof(found))
+    share(height // _ROWS_A_THREAD, _alone, _together, *arguments)
     return bytes(found)
 
 
-def _add_up(address: int, height: int, width: int, result: int) -> None:
-    table = numba.carray(pointer(address, np.int64), (height, width))
-    columns = numba.carray(pointer(result, np.int64), width)
-    rows = numba.carray(pointer(result + 8 * width, np.int64), height)
+@numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True)
+def _add_up(table: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
+    height, width = table.shape
     gap = height // 8
     for top in range(gap):  # eight rows at once, so that more reads are on their way from memory
         a, b, c, d = table[top], table[top + gap], table[top + 2 * gap], table[top + 3 * gap]
@@ -40,6 +42,30 @@ def _add_up(address: int, height: int, width: int, result: int) -> None:
             columns[at] += table[row, at]
 
 
+def _sum_in_parts(address: int, height: int, width: int, result: int, parts: int) -> None:
+    table = numba.carray(pointer(address, np.int64), (height, width))
+    found = numba.carray(pointer(result, np.int64), width + height)
+    columns = np.empty((parts, width), np.int64)
+    for part in numba.prange(parts):
+        top, end = height * numba.int64(part) // parts, height * (numba.int64(part) + 1) // parts
+        for at in range(width):
+            columns[part, at] = 0
+        _add_up(table[top:end], columns[part], found[width + top : width + end])
+    for part in range(parts):
+        for at in range(width):
+            found[at] += columns[part, at]
+
+
+def _sum_whole(address: int, height: int, width: int, result: int) -> None:
+    found = numba.carray(pointer(result, np.int64), width + height)
+    _add_up(numba.carray(pointer(address, np.int64), (height, width)), found[:width], found[width:])
+
+
 @functools.cache
-def _compiled() -> Any:
-    return cached(functools.partial(numba.njit, "void(i8, i8, i8, i8)"), _add_up, "add_up")
+def _alone() -> Any:
+    return compile_kernel(_sum_whole, "void(i8, i8, i8, i8)")
+
+
+@functools.cache
+def _together() -> Any:
+    return compile_kernel(_sum_in_parts, "void(i8, i8, i8, i8, i8)", parallel=True)

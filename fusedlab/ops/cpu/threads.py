@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -14,6 +15,7 @@ from fusedlab.ops.cpu.build import cached
 from fusedlab.ops.cpu.walk import BLOCK, call, walker
 
 Addresses = tuple[int, ...]
+Compiler = Callable[[], Any]  # gives a kernel, which it compiles on first use
 GRAIN = 1 << 15  # fewer elements than this do not repay waking a thread
 _NUMBAS_LAYERS = ["tbb", "omp", "workqueue"]  # its default order of preference
 
@@ -26,25 +28,38 @@ if hasattr(os, "register_at_fork"):
 
 def run(count: int, *addresses: int) -> None:
     """Walk over `count` elements. The addresses are those that the walker takes."""
-    threads = 1 if count < 2 * GRAIN else min(count // GRAIN, torch.get_num_threads())
+    share(count // GRAIN, _alone, _together, count, addresses)
+
+
+def share(wanted: int, alone: Compiler, together: Compiler, *arguments: object) -> None:
+    """Run one of two kernels. That for several threads also takes their number."""
+    threads = 1 if wanted < 2 else min(wanted, torch.get_num_threads())
     if threads < 2 or not _pool.acquire(blocking=False):
-        _alone()(count, addresses)
+        alone()(*arguments)
         return
     try:
-        _run_together(count, addresses, threads)
+        _run_together(together(), arguments, threads)
     finally:
         _pool.release()
 
 
-def _run_together(count: int, addresses: Addresses, threads: int) -> None:
-    together, most = _together(), numba.config.NUMBA_NUM_THREADS
+def compile_kernel(function: Any, signature: str, parallel: bool = False) -> Any:
+    if parallel:
+        _start_pool()
+    decorator = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, parallel=parallel)
+    # What `compile` returns is called with no search for a matching signature.
+    return cached(decorator, function, function.__name__).compile(signature)
+
+
+def _run_together(together: Any, arguments: tuple[object, ...], threads: int) -> None:
+    most = numba.config.NUMBA_NUM_THREADS
     if threads >= most:
-        together(count, addresses, most)
+        together(*arguments, most)
         return
     before = numba.get_num_threads()
     numba.set_num_threads(threads)
     try:
-        together(count, addresses, threads)
+        together(*arguments, threads)
     finally:
         numba.set_num_threads(before)
 
@@ -62,19 +77,13 @@ def _share_out(walk: int, count: int, addresses: Addresses, threads: int) -> Non
 
 @functools.cache
 def _alone() -> Any:
-    return _compile(_walk_alone, "void(i8, i8, UniTuple(i8, 5))")
+    entry = compile_kernel(_walk_alone, "void(i8, i8, UniTuple(i8, 5))")
+    return functools.partial(entry, walker().address)
 
 
 @functools.cache
 def _together() -> Any:
-    _start_pool()
-    return _compile(_share_out, "void(i8, i8, UniTuple(i8, 5), i8)", parallel=True)
-
-
-def _compile(function: Any, signature: str, **options: bool) -> Any:
-    decorator = functools.partial(numba.njit, nogil=True, no_cfunc_wrapper=True, **options)
-    # What `compile` returns is called with no search for a matching signature.
-    entry = cached(decorator, function, function.__name__).compile(signature)
+    entry = compile_kernel(_share_out, "void(i8, i8, UniTuple(i8, 5), i8)", parallel=True)
     return functools.partial(entry, walker().address)
 
 
