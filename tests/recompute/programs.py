@@ -90,6 +90,7 @@ RECORDED_WRITES = [
 HIDDEN_WRITES = [
     lambda x: quietly(lambda: x.mul_(0.5)),
     lambda x: x.detach()[0].add_(1),
+    lambda x: x.detach()[(0,) * x.dim()].add_(1),
     lambda x: x.data.mul_(0.5),
     lambda x: x.detach().view(torch.int16).numpy().fill(0) if x.stride(-1) == 1 else None,
     lambda x: torch.from_dlpack(x.detach()).mul_(0.5),

@@ -93,6 +93,20 @@ def test_a_kernel_that_counts_no_write_spoils_no_gradient(name):
     assert_same(gradient(fusedlab.lean), gradient(nullcontext))
 
 
+def test_adding_one_to_one_element_is_not_mistaken_for_a_counter():
+    def gradient(block):
+        weight = torch.linspace(-1, 1, 64).requires_grad_()
+        with block():
+            source = weight.exp()
+            doubled = source * 2
+            doubled.detach()[3].add_(1)
+            loss = doubled.sin().sum()
+            del source, doubled
+        return torch.autograd.grad(loss, weight)
+
+    assert_same(gradient(fusedlab.lean), gradient(nullcontext))
+
+
 def test_a_version_error_has_pytorchs_words(model):
     def message(block):
         with pytest.raises(RuntimeError) as caught:
