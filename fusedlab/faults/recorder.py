@@ -109,8 +109,8 @@ class Recorder(Observer):
             self._undeclared.after_function(call, call.notes.function_inputs, outputs, place)
             own = min(made, key=internals.node_number, default=None)
             self._forwards.end(call, outputs, self.nodes.record_of(own), place)
-        elif call.name == Op.GRAD and outputs:
-            self._backward.accumulates_into(ledger.accounts.of(outputs[0]))
+        elif call.name in _GRADS:
+            self._backward.accumulates_into(ledger.accounts.of([*call.tensors, *outputs][-1]))
         elif call.name == Op.REGISTER_HOOK:
             self._backward.watch_hook(call.tensors[0], result.id)
         if ledger.exported:

@@ -192,6 +192,15 @@ def _function_modes() -> list[Any]:
     return [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
 
 
+def has_modes_other_than(kinds: tuple[type, ...]) -> bool:
+    """Among this thread's function modes, on or off. That of a default device does not count."""
+    if not _C._len_torch_function_stack():
+        return False
+    from torch.utils._device import DeviceContext
+
+    return not all(isinstance(mode, (*kinds, DeviceContext)) for mode in _function_modes())
+
+
 def swap_mode_stack(change: Callable[[list[Any]], list[Any]]) -> list[Any]:
     """Replace this thread's function modes, and return the old ones."""
     old = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]

@@ -132,7 +132,8 @@ class Locator:
             elif owner is Owner.USER:
                 lines.append((code, frame.f_lasti))
             elif owner is Owner.OPTIMIZER:
-                in_optimizer = in_optimizer or not (lines and _runs_closure(innermost, frame))
+                is_step = code.co_name != "zero_grad"
+                in_optimizer |= is_step and not (lines and _runs_closure(innermost, frame))
             elif not (library or lines or outside):
                 library = (code, frame.f_lasti)
             outside = outside or id(frame) == self._root

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedlab.observe import internals, interrupts
 from fusedlab.observe.calls import tensors_in
-from fusedlab.observe.interceptor import Economiser, needs_plain_saves
+from fusedlab.observe.interceptor import Economiser, Interceptor, needs_plain_saves
 from fusedlab.ops.internals import is_transformed
 from fusedlab.recompute.call import Packer, SavingCall
 from fusedlab.recompute.internals import body_of, is_plain, may_run_again_elsewhere
@@ -15,6 +15,8 @@ from fusedlab.recompute.notes import Notes
 from fusedlab.recompute.report import LeanReport
 from fusedlab.recompute.saves import unpack
 from fusedlab.recompute.treatment import STAND_INS, Treatment, treatment_of
+
+_OUR_MODES = (Economiser, Interceptor)
 
 
 class LeanMode(Economiser):
@@ -94,9 +96,11 @@ class LeanMode(Economiser):
         """None if the call has to run as it is. Then none of its tensors is trusted again.
 
         A checkpoint runs its code twice, once outside `lean`, and must get the same both times.
+        A mode beneath ours may change what a call computes, and would not be there to do it again.
         """
         tensors = tensors_in((*args, *kwargs.values()))
         steps_aside = steps_aside or may_run_again_elsewhere() or is_transformed()
+        steps_aside = steps_aside or internals.has_modes_other_than(_OUR_MODES)
         if steps_aside or not all(map(is_plain, tensors)):
             self._notes.values.spoil(tensors)
             return None

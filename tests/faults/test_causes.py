@@ -62,3 +62,30 @@ def test_the_advice_on_broadcast_buffers_names_a_flag_that_this_pytorch_likes():
         ).will_sync_module_buffers()
     finally:
         distributed.destroy_process_group()
+
+
+def test_clearing_gradients_is_no_optimizer_step():
+    def train():
+        net = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+        net(torch.ones(2)).sum().backward()
+        optimizer.step()
+        penalty = (net.weight * net.weight.grad).sum()
+        optimizer.zero_grad(set_to_none=False)
+        penalty.backward()
+
+    (finding,) = fusedlab.explain(train).findings
+    assert (finding.cause, finding.tensor) == ("write", "a gradient (float32, [2, 2])")
+
+
+def test_backward_is_blamed_for_adding_to_a_gradient_that_was_assigned():
+    def train():
+        weight, buffer = torch.ones(2, requires_grad=True), torch.ones(2)
+        weight.grad = buffer
+        penalty = (weight * buffer).sum()
+        weight.sum().backward()
+        penalty.backward()
+
+    (finding,) = fusedlab.explain(train).findings
+    assert finding.cause == "gradient accumulation"
+    assert finding.written_at.source == "weight.sum().backward()"

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import fusedlab
 from fusedlab.faults.data import Unchecked
-from fusedlab.faults.record import fingerprint
+from fusedlab.faults.record import fingerprint, one_pass
 from fusedlab.faults.record.fingerprint import checksum_of
 
 PROGRAMS = []
@@ -357,12 +357,27 @@ def test_the_checksum_sees_values_move_and_signs_flip(dtype, width):
 def test_the_checksum_stays_the_same_when_its_kernel_takes_over(length, monkeypatch):
     memory = torch.randint(256, (length + 16,), dtype=torch.uint8)
     parts = [memory[start : start + length] for start in (0, 3, 8)]
-    monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 2**40)
+    monkeypatch.setattr(fingerprint, "_kernel", fingerprint._Kernel())
     by_pytorch = list(map(checksum_of, parts))
     monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 0)
     assert list(map(checksum_of, parts)) == by_pytorch
     monkeypatch.delattr(fingerprint, "_sums")
     assert checksum_of(parts[0]) == by_pytorch[0]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_checksum_is_right_while_the_kernel_loads_and_if_it_cannot(fails, monkeypatch):
+    x, load, during = torch.randn(10**5), one_pass.loaded, []
+
+    def slow_load():
+        during.append(checksum_of(x))
+        return 1 / 0 if fails else load()
+
+    monkeypatch.setattr(one_pass, "loaded", slow_load)
+    monkeypatch.setattr(fingerprint, "_kernel", fingerprint._Kernel())
+    expected = checksum_of(x)
+    fingerprint._kernel.bytes_to_wait = 0
+    assert [checksum_of(x), checksum_of(x), *during] == [expected] * 3
 
 
 NEW = [

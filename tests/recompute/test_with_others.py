@@ -339,3 +339,25 @@ def test_explain_gives_the_same_finding_as_without_it(fault, x):
         return found.kind, found.node, found.saved_at.span, found.written_at.span
 
     assert finding(fusedlab.lean) == finding(nullcontext)
+
+
+class DoublesGelu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        return result * 2 if func is nn.functional.gelu else result
+
+
+@pytest.mark.parametrize("mode", [DoublesGelu, lambda: torch.device("cpu")])
+@pytest.mark.parametrize("lean_is_inside", [False, True])
+def test_another_function_mode_may_change_results(mode, lean_is_inside):
+    weight = torch.randn(16, 16, requires_grad=True)
+
+    def step(block):
+        outer, inner = (mode, block) if lean_is_inside else (block, mode)
+        with outer() as first, inner() as second:
+            loss = (nn.functional.gelu(weight @ weight) @ weight).sum()
+        return torch.autograd.grad(loss, weight), second if lean_is_inside else first
+
+    (got, report), (expected, _) = step(fusedlab.lean), step(nullcontext)
+    assert_same(got, expected)
+    assert bool(report.freed) != (mode is DoublesGelu and lean_is_inside)

@@ -3,7 +3,7 @@
 import ctypes
 import zlib
 from collections.abc import Callable
-from functools import cached_property
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -126,18 +126,18 @@ class _Kernel:
 
     def __init__(self) -> None:
         self.bytes_to_wait = 1 << 30  # Numba takes a second to load, which a short run would feel
+        self._is_tried = False
+        self._sums: Callable[[int, int, int], bytes] | None = None
 
     def worth_using(self, length: int) -> Callable[[int, int, int], bytes] | None:
         self.bytes_to_wait -= length
-        return self._sums if self.bytes_to_wait < 0 else None
+        if self.bytes_to_wait < 0 and not self._is_tried:
+            self._is_tried = True  # first, as the line tracer may want a checksum during the load
+            with suppress(Exception):  # the user's Numba may be off, or too old for their NumPy
+                from fusedlab.faults.record import one_pass
 
-    @cached_property
-    def _sums(self) -> Callable[[int, int, int], bytes] | None:
-        try:
-            from fusedlab.faults.record.one_pass import sums
-        except ImportError:  # Numba refuses a NumPy that is newer than it knows
-            return None
-        return sums
+                self._sums = one_pass.loaded()
+        return self._sums
 
 
 _kernel = _Kernel()

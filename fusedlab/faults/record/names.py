@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from fusedlab.observe import internals
+from fusedlab.observe.calls import Op
 from fusedlab.observe.places import Place, attribute_name
 from fusedlab.observe.syntax import assigned_name, callee_at, node_at
 from fusedlab.observe.variables import variable_name
@@ -28,6 +29,8 @@ def label_for(
     if place and may_be_member and (attribute := attribute_name(base)):
         return Label(f"{_short_path(place)}.{attribute}")
     maker, made_at = made_by or (None, None)
+    if made_at and made_at.in_optimizer:  # the line says "step", and nothing of this tensor
+        made_at = None
     if made_at and (name := assigned_name(made_at, *made_at.callers)):
         is_direct = (maker or "") in (callee_at(made_at) or maker or "")
         if is_parameter or is_direct or not _is_in_submodule(made_at):
@@ -39,6 +42,8 @@ def label_for(
     if made_at and _is_in_submodule(made_at):
         return Label(f"{_short_path(made_at)} output")
     node = node_at(made_at)
+    if maker == Op.GRAD and not isinstance(node, ast.Attribute):
+        return Label("a gradient", is_final=False)
     if isinstance(node, ast.expr) and len(text := ast.unparse(node)) <= _LONGEST_EXPRESSION:
         return Label(text, is_final=False)
     what = f"result of {maker.strip('_').removesuffix('.apply')}" if maker else f"operand of {op}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -13,7 +14,13 @@ from fusedlab.ops.cpu.threads import compile_kernel, share
 _ROWS_A_THREAD = 32
 
 
-def sums(address: int, height: int, width: int) -> bytes:
+def loaded() -> Callable[[int, int, int], bytes]:
+    """Compile all that the result will need, so that it cannot fail later."""
+    _alone(), _together()
+    return _sums
+
+
+def _sums(address: int, height: int, width: int) -> bytes:
     """Of the 64-bit words there: the columns', and then the rows'."""
     found = (ctypes.c_int64 * (width + height))()
     arguments = (address, height, width, ctypes.addressof(found))
