@@ -10,9 +10,9 @@ from fusedlab.ops.cpu.build import emit_loop
 from fusedlab.ops.cpu.simd import I64
 
 PROCESSORS = {
-    "avx2": ("x86_64-unknown-linux-gnu", "znver3"),
-    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512"),
-    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1"),
+    "avx2": ("x86_64-unknown-linux-gnu", "znver3", "+avx2"),
+    "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx2,+avx512f"),
+    "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
 }
 
 
@@ -20,17 +20,17 @@ PROCESSORS = {
 def machine(processor):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple, cpu = PROCESSORS[processor]
+    triple, cpu, _ = PROCESSORS[processor]
     return llvm.Target.from_triple(triple).create_target_machine(cpu=cpu, opt=3)
 
 
 def loop_of(processor, *variant):
     """The instructions that run for each step, after the optimisations that Numba runs too."""
     module = ir.Module()
-    module.triple = PROCESSORS[processor][0]
+    module.triple, _, features = PROCESSORS[processor]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64]), "kernel")
     builder = ir.IRBuilder(function.append_basic_block())
-    emit_loop(builder, function.args[0], *variant)
+    emit_loop(builder, function.args[0], features, *variant)
     builder.ret_void()
     code = llvm.parse_assembly(str(module))
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)

@@ -1,14 +1,18 @@
-"""No step of a CPU kernel falls back on handling its 64 elements one at a time."""
+"""A CPU kernel's code for each processor: right, and never one element at a time."""
 
+import functools
 import itertools
 import re
 
 import pytest
+import torch
 
-from fusedlab.ops.cpu.simd import I64, LANES, splat
+from fusedlab.ops.cpu import build, launch
+from fusedlab.ops.cpu.simd import I64, LANES
 from fusedlab.ops.cpu.step import Step
 from fusedlab.ops.recipe import RULES
 from tests.ops.assembly import PROCESSORS, loop_of, scalar_work
+from tests.ops.oracle import MODULES, fused, mask_like, stock
 
 # Every rule, and every pair of a dtype and a kind of noise. All their products would take minutes.
 PAIRS = itertools.product(
@@ -32,12 +36,11 @@ def test_a_scalarised_step_would_show(monkeypatch):
 
     def with_a_flag_spread_over_the_lanes(step):
         flag = step._builder.icmp_unsigned("<", step._arguments["threshold"], I64(65536))
-        return keep(step) & splat(step._builder, flag, LANES)
+        return keep(step) & step._splat(flag)
 
     monkeypatch.setattr(Step, "keep", with_a_flag_spread_over_the_lanes)
-    assert (
-        len(scalar_work("avx2", loop_of("avx2", "forward", "relu", "float32", "element"))) > LIMIT
-    )
+    loop = loop_of("avx2", "forward", "relu_output", "float32", "element")
+    assert len(scalar_work("avx2", loop)) > LIMIT
 
 
 def test_spilled_registers_are_aligned():
@@ -46,3 +49,19 @@ def test_spilled_registers_are_aligned():
     on_the_stack = [line for line in loop if re.match(r"vmov.*ymm.*", line) and "(%rsp)" in line]
     assert on_the_stack
     assert all(line.startswith(("vmovaps", "vmovdqa")) for line in on_the_stack)
+
+
+@pytest.mark.parametrize("features", ["+avx2", "+avx2,+avx512f"])
+@pytest.mark.parametrize("channelwise", [False, True])
+def test_code_tuned_for_another_processor_gives_the_same_result(monkeypatch, features, channelwise):
+    monkeypatch.setattr(build, "features", lambda: features)
+    # Nothing may come from a cache, or be left in one.
+    monkeypatch.setattr(build, "cached", lambda decorator, function, _: decorator()(function))
+    monkeypatch.setattr(launch, "kernel", functools.cache(build.kernel.__wrapped__))
+    monkeypatch.setattr(launch, "_contiguous_job", launch._contiguous_job.__wrapped__)
+    x, grad = torch.randn(3, 7, 19, requires_grad=True), torch.randn(3, 7, 19)
+    activation = MODULES["leaky_relu"]
+    y = fused(x, activation, 0.3, channelwise=channelwise)
+    keep = mask_like(x, 0.3, channelwise=channelwise)
+    expected = [value.float() for value in stock(x, activation, 0.3, keep, grad)]
+    torch.testing.assert_close([y, *torch.autograd.grad(y, x, grad)], expected)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding as llvm
 import numba
 import torch
 from llvmlite import ir
@@ -49,16 +50,25 @@ def kernel(direction: str, rule: str, dtype: torch.dtype, noise: str) -> Any:
 @intrinsic(prefer_literal=True)
 def _loop(typing_context: Any, variant: Any, job: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emit_loop(builder, values[1], *variant.literal_value.split("."))
+        emit_loop(builder, values[1], features(), *variant.literal_value.split("."))
 
     return types.void(variant, job), generate
 
 
-def emit_loop(builder: Any, job: Any, direction: str, rule: str, dtype: str, noise: str) -> None:
-    """Write a kernel's LLVM code, which suits any processor."""
+def features() -> str:
+    """Those of the processor that Numba compiles for, such as "+avx2,-avx512f"."""
+    chosen = numba.config.CPU_FEATURES
+    return llvm.get_host_cpu_features().flatten() if chosen is None else chosen
+
+
+def emit_loop(
+    builder: Any, job: Any, features: str, direction: str, rule: str, dtype: str, noise: str
+) -> None:
+    """Write a kernel's LLVM code. It is right on any processor, and tuned for one's features."""
     fields = ir.LiteralStructType([F64 if kind == "f8" else I64 for kind in FIELDS.values()])
     record = builder.load(builder.inttoptr(job, fields.as_pointer()))
     arguments = {name: builder.extract_value(record, at) for at, name in enumerate(FIELDS)}
+    arguments["unwanted_bits"] = builder.ptrtoint(builder.alloca(I64), I64)
     ahead = DrawsAhead(builder, arguments) if noise == "element" else None
     with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
         of_channels = builder.add(arguments["draws"], builder.mul(at, I64(2)))
@@ -66,7 +76,20 @@ def emit_loop(builder: Any, job: Any, direction: str, rule: str, dtype: str, noi
             draws(builder, arguments, at).store(of_channels)
         else:
             numbers = ahead.address(at) if ahead else of_channels if noise == "channel" else None
-            getattr(kernels, direction)(Step(builder, arguments, at, dtype, numbers), RULES[rule])
+            for lanes in _portions(features, rule):
+                step = Step(builder, arguments, at, lanes, dtype, numbers)
+                getattr(kernels, direction)(step, RULES[rule])
+
+
+def _portions(features: str, rule: str) -> list[range]:
+    """The lanes of a step that are worked on together.
+
+    AVX2 has 16 registers and none for flags, so a whole step spills. A rule that saves a bit is
+    short, and runs faster a register at a time. A polynomial needs more lanes to fill its waits.
+    """
+    is_cramped = "+avx2" in features and "+avx512f" not in features
+    width = 8 if is_cramped and RULES[rule].saves == "bit" else LANES
+    return [range(start, start + width) for start in range(0, LANES, width)]
 
 
 @functools.cache

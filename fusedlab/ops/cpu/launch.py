@@ -4,13 +4,12 @@ import functools
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from fusedlab.ops.cpu import pages, threads
-from fusedlab.ops.cpu.build import kernel
+from fusedlab.ops.cpu.build import features, kernel
 from fusedlab.ops.cpu.job import Job
 from fusedlab.ops.cpu.simd import LANES
 from fusedlab.ops.layout import channel_count, runs
@@ -20,10 +19,9 @@ from fusedlab.ops.recipe import Recipe
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return "it needs a CPU tensor"
-    if dtype == torch.float16 and llvm.get_process_triple().startswith("x86"):
-        chosen = numba.config.CPU_FEATURES
-        if "+f16c" not in (llvm.get_host_cpu_features().flatten() if chosen is None else chosen):
-            return "this processor has no float16 instructions"
+    is_x86 = llvm.get_process_triple().startswith("x86")
+    if dtype == torch.float16 and is_x86 and "+f16c" not in features():
+        return "this processor has no float16 instructions"
     return None
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from llvmlite import ir
+
 from fusedlab.ops.cpu.maths import where
 from fusedlab.ops.cpu.simd import (
     BIT,
@@ -19,26 +21,30 @@ from fusedlab.ops.cpu.simd import (
     splat,
 )
 
+CACHE_LINE = 64
 AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
 
 _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
 
 
 class Step:
-    """Elements `at` to `at + LANES` of a kernel's operands, as float32 or float64 vectors."""
+    """A kernel's operands from element `at` on, as float32 or float64 vectors.
 
-    def __init__(self, builder: Any, arguments: dict[str, Any], at: Any, dtype: str, draws: Any):
-        self._builder, self._arguments, self._at = builder, arguments, at
+    It shows the `lanes` of the step: all of them, or one register's worth.
+    """
+
+    def __init__(
+        self, builder: Any, arguments: dict[str, Any], at: Any, lanes: range, dtype: str, draws: Any
+    ) -> None:
+        self._builder, self._arguments, self._at, self._lanes = builder, arguments, at, lanes
         self._dtype, self._draws = dtype, draws  # an address, or None to keep everything
-        numbers = [
-            splat(builder, arguments[name], LANES) for name in ("scale", "unscale", "a", "b")
-        ]
+        numbers = [self._splat(arguments[name]) for name in ("scale", "unscale", "a", "b")]
         if dtype != "float64":
             numbers = [number.convert("fptrunc", F32) for number in numbers]
         self.scale, self.unscale, self.a, self.b = numbers
 
     def read(self, operand: str) -> Vector:
-        x = load(self._builder, self._elements(operand), _STORED[self._dtype][0], LANES)
+        x = load(self._builder, self._elements(operand), _STORED[self._dtype][0], len(self._lanes))
         if self._dtype == "bfloat16":  # the upper half of a float32
             return (x.convert("zext", I32) << 16).reinterpret(F32)
         return x.convert("fpext", F32) if self._dtype == "float16" else x
@@ -53,34 +59,46 @@ class Step:
         x.store(self._elements(operand))
 
     def read_bits(self) -> Vector:
-        # Not a cast from 64 bits to 64 flags, which LLVM does one bit at a time for NEON.
+        # Not a cast from bits to flags, which LLVM does one bit at a time for NEON.
         words = load(self._builder, self._address("saved", 1), I32, LANES // 32)
-        own_word = words.shuffle(words, [lane // 32 for lane in range(LANES)])
-        own_bit = constant(self._builder, I32, [1 << lane % 32 for lane in range(LANES)])
+        own_word = words.shuffle(words, [lane // 32 for lane in self._lanes])
+        own_bit = constant(self._builder, I32, [1 << lane % 32 for lane in self._lanes])
         return (own_word & own_bit) == own_bit
 
     def write_bits(self, flags: Vector) -> None:
+        builder, arguments = self._builder, self._arguments
         # With no address, nobody will run backward.
-        with self._builder.if_then(
-            self._builder.icmp_unsigned("!=", self._arguments["saved"], I64(0))
-        ):
-            flags.reinterpret(I64, 1).store(self._address("saved", 1))
+        is_wanted = builder.icmp_unsigned("!=", arguments["saved"], I64(0))
+        address = builder.select(is_wanted, self._address("saved", 1), arguments["unwanted_bits"])
+        flags.reinterpret(ir.IntType(flags.lanes), 1).store(self._first_lane(address, 1))
 
     def keep(self) -> Vector:
         """True where dropout keeps the element."""
         builder = self._builder
         if self._draws is None:
-            return splat(builder, BIT(1), LANES)
+            return self._splat(BIT(1))
+        draws = load(builder, self._first_lane(self._draws, 16), I16, len(self._lanes))
         # A threshold lies in 1 to 65536, so one less fits in 16 bits.
-        highest_dropped = builder.trunc(builder.sub(self._arguments["threshold"], I64(1)), I16)
-        return load(builder, self._draws, I16, LANES) > splat(builder, highest_dropped, LANES)
+        highest_dropped = builder.sub(self._arguments["threshold"], I64(1))
+        if draws.lanes == LANES:
+            return draws > self._splat(builder.trunc(highest_dropped, I16))
+        # AVX2 widens as it loads, and compares in one instruction if it sees no sign bit.
+        positive = builder.and_(builder.trunc(highest_dropped, I32), I32(2**31 - 1))
+        return draws.convert("zext", I32) > self._splat(positive)
+
+    def _splat(self, scalar: Any) -> Vector:
+        return splat(self._builder, scalar, len(self._lanes))
 
     def _elements(self, operand: str) -> Any:
         size = _STORED[self._dtype][1]
         address = self._address(operand, 8 * size)
-        for line in range(AHEAD, AHEAD + LANES * size, 64):
-            prefetch(self._builder, self._builder.add(address, I64(line)))
-        return address
+        for lane in self._lanes:
+            if lane * size % CACHE_LINE == 0:
+                prefetch(self._builder, self._builder.add(address, I64(AHEAD + lane * size)))
+        return self._first_lane(address, 8 * size)
+
+    def _first_lane(self, address: Any, bits_per_element: int) -> Any:
+        return self._builder.add(address, I64(self._lanes.start * bits_per_element // 8))
 
     def _address(self, operand: str, bits_per_element: int) -> Any:
         builder = self._builder
