@@ -34,10 +34,32 @@ def run(
     channels: list[int] | None,
     recipe: Recipe,
 ) -> None:
-    if saved is not None and not saved.is_contiguous() and recipe.rule.saves == "bit":
-        saved = saved.contiguous()
     noise = "none" if seed is None else "element" if channels is None else "channel"
     job = _contiguous_job(direction, recipe, source.dtype, noise)
+    if channels is not None or not (
+        source.is_contiguous()
+        and (target is source or target.is_contiguous())
+        and (saved is None or saved.is_contiguous())
+    ):
+        if saved is not None and recipe.rule.saves == "bit":
+            saved = saved.contiguous()
+        job = _strided_job(job, source, target, saved, seed, channels)
+    count = source.numel()
+    if target is not source and target.nbytes >= pages.FRESH_BYTES:
+        pages.prefer_huge(target)
+    saved_at = 0 if saved is None else saved.data_ptr()
+    seed_at = 0 if seed is None else seed.data_ptr()
+    threads.run(count, (job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at))
+
+
+def _strided_job(
+    job: Job,
+    source: Tensor,
+    target: Tensor,
+    saved: Tensor | None,
+    seed: Tensor | None,
+    channels: list[int] | None,
+) -> Job:
     arrays = {}
     for name, x in (("source_runs", source), ("target_runs", target), ("saved_runs", saved)):
         if x is not None and not x.is_contiguous():
@@ -45,15 +67,7 @@ def run(
     if seed is not None and channels is not None:
         arrays["draws"] = _channel_draws(source.shape, channels, int(seed))
         arrays["draws_runs"] = _runs_array(source.shape, channels)
-    if arrays:
-        job = Job(**job.fields, **arrays)
-    if target is not source and target.nbytes >= pages.FRESH_BYTES:
-        pages.prefer_huge(target)
-    saved_at = 0 if saved is None else saved.data_ptr()
-    seed_at = 0 if seed is None else seed.data_ptr()
-    threads.run(
-        source.numel(), job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at
-    )
+    return Job(**job.fields, **arrays)
 
 
 @functools.lru_cache(maxsize=256)
