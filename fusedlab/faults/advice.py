@@ -37,6 +37,10 @@ _RUNS_AGAIN = "A checkpoint keeps only its arguments, and runs its function agai
 _WHY = {
     Cause.CHECKPOINT_INPUT: f"{_RUNS_AGAIN} All else that the function reads must be as it was.",
     Cause.CHECKPOINT_DIFFERS: f"{_RUNS_AGAIN} The gradient is that of the second run.",
+    Cause.DETACHED_SAVE: (
+        "The node holds this very tensor, with its history. `detach_` takes that history away from "
+        "everyone who holds it."
+    ),
     Cause.READ_IN_BACKWARD: "The Function's forward used it, and its backward reads it again.",
     Cause.SHARED_GRADIENT: (
         "The backward of `a + b` hands one tensor to both branches, and that of `sum` one number "
@@ -106,6 +110,9 @@ _FIXES = {
         "This one call saves the tensor and then overwrites it. Pass it a `.clone()` of the "
         "operand, or use its out-of-place form. If it is out of place already, the write is inside "
         "PyTorch: spell the op out in simpler ones."
+    ),
+    Cause.DETACHED_SAVE: (
+        "Use `detach` in place of `detach_` and assign its result, or call it after backward."
     ),
     Cause.INPLACE_FLAG: "Set `inplace=False` here.",
     Cause.ITEM_ASSIGNMENT: (

@@ -109,6 +109,7 @@ class Cause(StrEnum):
     # Writes that PyTorch refuses
     BACKWARD_HOOK = "backward hook"
     CAPTURED_TENSOR = "captured by a transform"
+    DETACHED_SAVE = "saved tensor detached"
     FUNCTION_VIEW = "custom Function view"
     FUNCTION_WRITES_VIEW = "Function writes a view"
     INFERENCE_SAVED = "inference tensor saved"

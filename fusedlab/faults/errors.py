@@ -19,6 +19,7 @@ _VERSION_ERROR = re.compile(
     re.DOTALL,
 )
 _FREED_ERROR = "Trying to backward through the graph a second time"
+_DETACHED_ERROR = "saved tensor that has been detached in-place"
 
 
 class Mismatch(NamedTuple):
@@ -36,7 +37,7 @@ def mismatch_in(error: BaseException) -> Mismatch | None:
 
 
 class Errors:
-    """Reads the ledger after an error, and adds the overwritten and the freed findings."""
+    """Reads the ledger after an error, and adds the finding that explains it."""
 
     def __init__(self, ledger: Ledger, findings: Findings) -> None:
         self._ledger, self._findings = ledger, findings
@@ -51,6 +52,21 @@ class Errors:
             # The others in `latest` may have been freed by this very pass.
             record = latest[0] if latest and latest[0].is_freed else None
             self._findings.add_freed(record, error)
+        elif _DETACHED_ERROR in str(error):
+            self._detached(error, latest)
+
+    def _detached(self, error: BaseException, latest: list[NodeRecord]) -> None:
+        saves = (save for record in latest for save in (*record.saves, *record.guessed))
+        # A weight that was detached has had no history to lose, so it comes last.
+        ranked = sorted(saves, key=lambda save: save.account.is_parameter)
+        cause = Cause.DETACHED_SAVE
+        for save in ranked:
+            if save.detached_by:
+                finding, anchors = self._findings.spoiled(
+                    Kind.FORBIDDEN, save, save.detached_by, cause
+                )
+                self._findings.add(finding, *anchors, error=error)
+                return
 
     def _overwritten(
         self, error: BaseException, mismatch: Mismatch, latest: list[NodeRecord]

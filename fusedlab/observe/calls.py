@@ -25,6 +25,7 @@ class Op(StrEnum):
     BACKWARD = "backward"
     BROADCAST = "broadcast_buffers"
     DATA = ".data"
+    DETACH = "detach_"
     GRAD = ".grad"
     REGISTER_HOOK = "register_hook"
     SET_DATA = ".data ="

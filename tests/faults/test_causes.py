@@ -89,3 +89,18 @@ def test_backward_is_blamed_for_adding_to_a_gradient_that_was_assigned():
     (finding,) = fusedlab.explain(train).findings
     assert finding.cause == "gradient accumulation"
     assert finding.written_at.source == "weight.sum().backward()"
+
+
+@pytest.mark.parametrize(
+    "detach", ["h.detach_()", "torch.detach_(h)", "h.detach_().requires_grad_()"]
+)
+def test_a_saved_tensor_that_is_detached_in_place(tmp_path, detach):
+    script = tmp_path / "script.py"
+    start = "import torch\nx = torch.ones(2, requires_grad=True)\nh = x.exp()\nz = h.sin().sum()\n"
+    script.write_text(f"{start}{detach}\nz.backward()\n")
+    (finding,) = fusedlab.explain(runpy.run_path, str(script)).findings
+    assert (finding.kind, finding.saved_at.line, finding.written_at.line) == ("forbidden", 4, 5)
+    assert "Use `detach` in place of `detach_`" in finding.fix
+    script.write_text(f"{start}h = h.detach()\nz.backward()\nz.detach_()\n")
+    report = fusedlab.explain(runpy.run_path, str(script))
+    assert (report.error, report.findings) == (None, [])

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from fusedlab.faults.fixes.reading import TAKES_A_METHOD, chain, is_path, operands, parameters_of
+from fusedlab.faults.fixes.reading import (
+    TAKES_A_METHOD,
+    chain,
+    is_path,
+    operands,
+    parameters_of,
+    written_through,
+)
 from fusedlab.faults.fixes.source import Edit, Source, Splice
 from fusedlab.observe.places import SourceLine
 from fusedlab.observe.syntax import nodes_around, operator_of
@@ -65,6 +72,8 @@ class Site:
     def copy_of(self, node: ast.AST, method: str = "clone") -> Edit | None:
         """`x[0]` to `x[0].clone()`."""
         if not isinstance(node, ast.expr) or isinstance(getattr(node, "ctx", None), ast.Store):
+            return None
+        if node in written_through(self.statement):  # that would delete the write, in disguise
             return None
         end = self.source.end(node)
         if isinstance(node, TAKES_A_METHOD):

@@ -58,6 +58,25 @@ def chain(node: ast.expr) -> list[ast.expr]:
     return [node]
 
 
+def written_through(statement: ast.stmt) -> list[ast.expr]:
+    """The `x.data[0]`, `x.data` and `x` of `x.data[0] += 1`, or of `x.data[0].add_(1)`."""
+    match statement:
+        case ast.Assign(targets=targets):
+            return [part for target in targets for part in _spine(target)]
+        case ast.AugAssign(target=target):
+            return _spine(target)
+        case ast.Expr(ast.Call(func=ast.Attribute(owner, name))) if name[-1] == "_":
+            return _spine(owner)
+    return []
+
+
+def _spine(node: ast.expr) -> list[ast.expr]:
+    match node:
+        case ast.Attribute(inner) | ast.Subscript(inner) | ast.Call(func=ast.Attribute(inner)):
+            return [node, *_spine(inner)]
+    return [node]
+
+
 def parameters_of(callee: ast.expr) -> list[str]:
     """If it is one of PyTorch's layers or their functions, as far as its name tells."""
     name = ast.unparse(callee).rpartition(".")[2]

@@ -37,6 +37,8 @@ def book_writes(ledger: Ledger, call: Call, place: Place | None) -> list[Tensor]
                 ledger.write(account, tensor, call.name, place, before)
     if call.name == Op.SET_DATA:
         ledger.rebind(call.tensors[0], call.notes.old_account, place)
+    elif call.name == Op.DETACH:
+        ledger.detach(call.tensors[0], place)
     elif call.kind == "function" or _may_write_uncounted(call.name):
         is_step = bool(place and place.in_optimizer and call.name.startswith("_fused_"))
         for account, tensor in {ledger.accounts.of(each): each for each in call.tensors}.items():

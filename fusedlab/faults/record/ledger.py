@@ -192,6 +192,14 @@ class Ledger(Journal):
                 if save.saved_sum == save.last_sum:  # the same bytes, read in another order
                     save.saved_sum = -1
 
+    def detach(self, tensor: Tensor, place: Place | None) -> None:
+        """After `tensor.detach_()`, a node that holds this very tensor has lost its history."""
+        account = self.accounts.of(tensor)
+        if saves := [save for save in account.saves_of(tensor) if save.detached_by is None]:
+            event = self.log(Step.UNCOUNTED_WRITE, Op.DETACH, place, account.number, account.label)
+            for save in saves:
+                save.detached_by = Write(event)
+
     def reset(self, tensor: Tensor, place: Place | None) -> None:
         """The counter was wound back, so PyTorch will accept the saves that it had spoiled."""
         account = self.accounts.of(tensor)

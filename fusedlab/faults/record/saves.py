@@ -67,6 +67,7 @@ class Save:
     is_freed: bool = False
     bumped_by: Write | None = None
     changed_by: Write | None = None
+    detached_by: Write | None = None
 
     @classmethod
     def of(

@@ -53,3 +53,13 @@ def test_a_labelled_script_is_mended_or_left_alone(tmp_path, name):
 )
 def test_the_patch_is_the_one_line_that_a_person_would_change(name, line):
     assert added_lines(patch_for(FAULTS / "cases" / f"{name}.py")) == [line]
+
+
+@pytest.mark.parametrize(
+    "write", ["h.data[0] += 1", "h.data.mul_(2)", "h.detach()[:2].zero_()", "h.view(2, 2)[0] = 1"]
+)
+def test_no_patch_sends_the_write_to_a_copy_that_is_thrown_away(tmp_path, write):
+    script = tmp_path / "script.py"
+    forward = "h = torch.randn(4, requires_grad=True) * 2\nloss = h.sin().sum()\n"
+    script.write_text(f"{START}{forward}{write}\nloss.backward()\n")
+    assert added_lines(patch_for(script)) == ["loss = h.clone().sin().sum()"]
