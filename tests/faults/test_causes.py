@@ -104,3 +104,16 @@ def test_a_saved_tensor_that_is_detached_in_place(tmp_path, detach):
     script.write_text(f"{start}h = h.detach()\nz.backward()\nz.detach_()\n")
     report = fusedlab.explain(runpy.run_path, str(script))
     assert (report.error, report.findings) == (None, [])
+
+
+def test_a_weight_that_is_made_during_the_recording_has_its_own_name():
+    def step():
+        net = torch.nn.Sequential(Linear(2, 2), Linear(2, 2))
+        head = Linear(2, 2)
+        loss = head(net(torch.ones(3, 2))).sum()
+        net[1].weight.data.mul_(2)
+        head.weight.data.mul_(2)
+        loss.backward()
+
+    names = [finding.tensor.split()[0] for finding in fusedlab.explain(step).findings]
+    assert names == ["Linear.weight", "Sequential.1.weight"]

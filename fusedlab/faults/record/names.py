@@ -28,17 +28,19 @@ def label_for(
     may_be_member = place and place.module and (is_parameter or not base.requires_grad)
     if place and may_be_member and (attribute := attribute_name(base)):
         return Label(f"{_short_path(place)}.{attribute}")
+    # A weight is first seen as it is initialised. Its module will name it, when that runs.
+    is_final = not (is_parameter and op.endswith("_") and place and not place.module)
     maker, made_at = made_by or (None, None)
     if made_at and made_at.in_optimizer:  # the line says "step", and nothing of this tensor
         made_at = None
     if made_at and (name := assigned_name(made_at, *made_at.callers)):
         is_direct = (maker or "") in (callee_at(made_at) or maker or "")
         if is_parameter or is_direct or not _is_in_submodule(made_at):
-            return Label(name)
+            return Label(name, is_final)
     if name := variable_name(base):
-        return Label(name)
+        return Label(name, is_final)
     if is_parameter:
-        return Label("parameter")
+        return Label("parameter", is_final)
     if made_at and _is_in_submodule(made_at):
         return Label(f"{_short_path(made_at)} output")
     node = node_at(made_at)
