@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from fusedlab.faults.data import Cause, Finding
-from fusedlab.observe.places import short_name
-from fusedlab.observe.syntax import callee_at, node_at, nodes_at, operator_of
+from fusedlab.observe.places import Place, SourceLine, short_name
+from fusedlab.observe.syntax import callee_at, lines_of_statement, node_at, nodes_at, operator_of
 
 _PRODUCTS = "Mul|Mm|Bmm|Addmm|Mv|Dot|Baddbmm"
 # Patterns for a node's name and its slot. The first match counts.
@@ -121,7 +121,8 @@ _FIXES = {
     ),
     Cause.RUNNING_STATISTICS: "Run backward before the next forward in training mode.",
     Cause.OUTSIDE_PYTORCH: (
-        "Copy the array before you change it (`.numpy().copy()`), or change it after backward."
+        "The array and the tensor share their memory. `.copy()` the array or `.clone()` the tensor "
+        "where the one is made from the other, or change it after backward."
     ),
     Cause.DATA: (
         "`.data` hides the write from autograd. {copy}, or write after backward, under "
@@ -148,6 +149,11 @@ _PLAIN_WRITES = (
     Cause.ITEM_ASSIGNMENT,
     Cause.WRITE,
 )
+_RENORMS = ("embedding", "embedding_bag")
+_FIX_FOR_RENORM = (
+    "With `max_norm`, a lookup rescales the weight in place. Make every lookup before any other "
+    "use of the weight, or give that use `weight.clone()`."
+)
 _REFILLS = ("copy_", "zero_", "fill_", "normal_", "uniform_", "random_", "set_", "resize_")
 
 
@@ -166,6 +172,8 @@ def fix_for(finding: Finding) -> str:
     op, node = finding.written_by or "", node_at(place and place.innermost)
     if finding.cause is Cause.AUGMENTED_ASSIGNMENT and isinstance(node, ast.AugAssign):
         name, value = map(ast.unparse, (node.target, ast.BinOp(node.target, node.op, node.value)))
+        if _is_only_an_item(name, place):
+            return _fix_for_item(finding, value)
         fix = f"`{operator_of(node)}` writes in place. Make a new tensor: `{name} = {value}`."
         return fix + _caveats(finding, name)
     if finding.cause is Cause.UNSEEN_WRITE and finding.node and not finding.saved_at:
@@ -173,19 +181,51 @@ def fix_for(finding: Finding) -> str:
             "The forward pass ran before the recording, as in an earlier cell, or on an older "
             "thread. Record it together with backward, and the lines can be named."
         )
+    if finding.cause is Cause.WRITE and op in _RENORMS:
+        return _FIX_FOR_RENORM
     if finding.cause is not Cause.INPLACE_METHOD:
         return _FIXES[finding.cause].format(flag=_buffer_flag(), copy=_copy_at_save(finding))
     if op in _REFILLS:
         return f"Make a new tensor each time in place of reusing this one with `{op}`."
     if not hasattr(Tensor, op[:-1]):
         return f"`{op}` has no out-of-place form. Call it on a `.clone()`, and go on with that."
+    name = (callee_at(place and place.innermost) or "").partition(".")[0]
+    if _is_only_an_item(name, place):
+        return _fix_for_item(finding, f"{name}.{op[:-1]}(...)")
     fix = f"Use `{op[:-1]}` in place of `{op}` and assign its result, or write into a `.clone()`."
-    return fix + _caveats(finding, (callee_at(place and place.innermost) or "").partition(".")[0])
+    return fix + _caveats(finding, name)
+
+
+def _is_only_an_item(name: str, place: Place | None) -> bool:
+    """A loop's variable that is not read again: to assign to it would only lose the write."""
+    if place is None or place.library or not (loop := _loop_over(name, place)):
+        return False
+    later = (n for n in ast.walk(loop) if isinstance(n, ast.Name) and n.id == name)
+    return all(node.lineno < lines_of_statement(place).stop for node in later)
+
+
+def _loop_over(name: str, place: Place | None) -> ast.For | None:
+    for loop in (node for node in nodes_at(place) if isinstance(node, ast.For)):
+        if any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(loop.target)):
+            return loop
+    return None
+
+
+def _fix_for_item(finding: Finding, value: str) -> str:
+    return (
+        f"Collect each `{value}` in a new list, and go on with that: to assign it to the loop's "
+        f"variable would change nothing.{_for_other_names(finding)}"
+    )
+
+
+def _for_other_names(finding: Finding) -> str:
+    other_way = _copy_at_save(finding)
+    return f" Other names for that memory then miss the write. {other_way} if they need it."
 
 
 def fix_for_weight(finding: Finding) -> str:
     """A new tensor would lose the update. Empty if the cause has advice of its own."""
-    if finding.cause not in _PLAIN_WRITES:
+    if finding.cause not in _PLAIN_WRITES or finding.written_by in _RENORMS:
         return ""
     return (
         "This write updates a weight, so it must stay in place. Make it after backward, or before "
@@ -196,9 +236,17 @@ def fix_for_weight(finding: Finding) -> str:
 
 def _copy_at_save(finding: Finding) -> str:
     """Unlike a copy at the write, this keeps the write for everyone who holds the tensor."""
+    saved, written = finding.saved_at, finding.written_at
+    if saved and written and any(_is_same_call(saved, each) for each in written.callers):
+        # The save is inside a library's module, and the write in a hook or a layer that it calls.
+        return "Write into a `.clone()` and return that"
     if (finding.slot or "").startswith(("result", "output")):
         return f"Go on with a `.clone()` of that result on {_saving_line(finding)}"
     return f"Let {_saving_line(finding)} read a `.clone()` of the tensor"
+
+
+def _is_same_call(one: SourceLine, other: SourceLine) -> bool:
+    return (one.file, one.span) == (other.file, other.span)
 
 
 def _saving_line(finding: Finding) -> str:
@@ -215,12 +263,7 @@ def _caveats(finding: Finding, name: str) -> str:
     function = next(around, None)
     if function and name != "self" and name in (each.arg for each in function.args.args):
         return f" If `{name}` is the caller's tensor, return the new one, or the write is lost."
-    loops = (node.target for node in nodes_at(place) if isinstance(node, ast.For))
-    items = {node.id for target in loops for node in ast.walk(target) if isinstance(node, ast.Name)}
-    if finding.aliases or name in items:
-        other_way = _copy_at_save(finding)
-        return f" Other names for that memory then miss the write. {other_way} if they need it."
-    return ""
+    return _for_other_names(finding) if finding.aliases or _loop_over(name, place) else ""
 
 
 def _buffer_flag() -> str:

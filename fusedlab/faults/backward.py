@@ -15,7 +15,7 @@ from fusedlab.faults.judge import Judge
 from fusedlab.faults.record.accounts import Account
 from fusedlab.faults.record.crossings import Crossings
 from fusedlab.faults.record.gradients import Gradients, Lent
-from fusedlab.faults.record.journal import Pass
+from fusedlab.faults.record.journal import Pass, Reach
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.nodes import NodeRecord, Nodes
 from fusedlab.faults.record.packing import Packing, Token
@@ -82,10 +82,12 @@ class BackwardWatch:
             if error is not None:
                 self._running = None
                 self.raised(error)
-            elif this.makes_graph:
-                leaves = (graph.leaf_of(node) for node in graph.behind(this.roots))
-                grads = tensors_in([leaf.grad for leaf in leaves if leaf is not None])
-                self.nodes.discover(graph.nodes_of(outputs + grads), call, place, range(0))
+            elif this.makes_graph or len(ledger.passes) == 1:
+                leaves = graph.leaves_among(every := graph.behind(this.roots))
+                ledger.last_reach = Reach(set(map(internals.node_number, every)), set(leaves))
+                if this.makes_graph:
+                    grads = tensors_in([leaf.grad for leaf in leaves.values()])
+                    self.nodes.discover(graph.nodes_of(outputs + grads), call, place, range(0))
             self._finish_node()
         finally:
             ledger.end_backward()

@@ -1,30 +1,14 @@
-"""The ways to mend a loss that leads into an old graph. Only its author knows which is meant."""
+"""Which repairs suit a loss that leads into an old graph. Only its author knows which is meant."""
 
-import ast
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-
-from fusedlab.faults.data import Action, Carrier, Choice, Kind
-from fusedlab.faults.stale import Link, Survey, Weights, line_beside, line_to_repeat, lines_of
-from fusedlab.observe.calls import Op
-from fusedlab.observe.places import Place, SourceLine, short_name
-from fusedlab.observe.syntax import callee_at, lines_reading, names_in, statement_at
-from fusedlab.observe.variables import Holding, owners_of
-
-_MAX_NAMED = 6
-_PASSED_WHOLE = (Holding.TENSOR, Holding.TUPLE)  # the others are changed item by item
-_DETACHED = {
-    Holding.TENSOR: "{0}.detach()",
-    Holding.TUPLE: "tuple(each.detach() for each in {0})",
-    Holding.LIST: "[each.detach() for each in {0}]",
-    Holding.DICT: "{{key: each.detach() for key, each in {0}.items()}}",
-    Holding.TUPLES: "[tuple(each.detach() for each in state) for state in {0}]",
-}
+from fusedlab.faults.data import Carrier, Choice, Kind
+from fusedlab.faults.repairs import MAX_NAMED, Repairs, is_a_cache
+from fusedlab.faults.stale import Survey, line_to_repeat
+from fusedlab.observe.places import Place
 
 
 def carriers_of(survey: Survey) -> tuple[Carrier, ...]:
     found: dict[object, Carrier] = {}
-    for made, used, variable, _ in survey.links[:_MAX_NAMED]:
+    for made, used, variable, _ in survey.links[:MAX_NAMED]:
         name, made_at = variable and variable.name, made.place
         if variable and (line := line_to_repeat(made_at, variable.line)):
             made_at = Place.of(line)
@@ -35,228 +19,47 @@ def carriers_of(survey: Survey) -> tuple[Carrier, ...]:
 
 def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
     """The likeliest first."""
-    words = _Words(survey)
+    repairs = Repairs(survey)
     if any(link.is_recurrent for link in survey.links):
-        if any(map(_is_a_cache, survey.links)):
-            return (words.detach(),)  # its next write would spoil a backward that waits
-        # As an encoder's output does, beside a decoder's state.
-        is_needed = not all(link.is_recurrent for link in survey.links)
-        if is_needed and survey.lost.keys() & survey.steps.keys():
-            return words.one_backward(), words.detach()
-        return words.detach(), words.one_backward()
-    is_stepped = bool(survey.old.keys() & survey.steps.keys())
-    choices = [words.forward_again()]
-    if survey.afresh:  # or a detached loss would train nothing
-        # A loop has stepped, and left these weights alone: nobody trains them.
-        is_target = words.repeats and not survey.lost.keys() & survey.steps.keys()
-        is_likely = bool(survey.steps) and (not survey.lost or is_target)
-        choices.insert(0 if is_likely or survey.is_for_another_network else 1, words.detach())
-    if kind is Kind.FREED and not is_stepped:
-        choices.insert(len(choices) if survey.steps else 0, words.retain_graph())
-        choices[:0] = words.detach_earlier()
-    elif not words.repeats and (steps := words.movable_steps()):
-        if survey.follows_a_backward and not words.unstepped:
-            choices.append(words.one_backward())
+        return _for_a_state(survey, repairs)
+    fork = survey.fork or survey  # a detach can go where the losses part
+    at_fork, choices = Repairs(fork), [repairs.forward_again()]
+    is_detach_first = _wants_a_detach(fork, at_fork.repeats)
+    if fork.afresh:  # or a detached loss would train nothing
+        choices.insert(0 if is_detach_first else 1, at_fork.detach())
+    if kind is Kind.FREED and not survey.old.keys() & survey.steps.keys():
+        # Where each loss has a network of its own to train, their gradients should not add up.
+        is_divided = not repairs.repeats and fork.shares_a_whole_network
+        adds_no_weights = fork.earlier_weights >= fork.afresh.keys()
+        earlier = at_fork.detach_earlier() if fork.steps or (is_divided and adds_no_weights) else []
+        is_last = bool(survey.steps or earlier or (is_divided and is_detach_first))
+        choices.insert(len(choices) if is_last else 0, repairs.retain_graph())
+        choices[:0] = earlier
+    elif not repairs.repeats and (steps := repairs.movable_steps()):
+        if survey.follows_a_backward and not repairs.unstepped:
+            choices.append(repairs.one_backward())
         elif kind is not Kind.FREED:
-            choices.append(words.step_last(steps))
+            choices.append(repairs.step_last(steps))
     return tuple(choices)
 
 
-class _Words:
-    """Each choice as an edit that can be followed to the letter, and what it trains."""
-
-    def __init__(self, survey: Survey) -> None:
-        assert survey.backward.event.place, "a survey has one"
-        self._survey, self._backward = survey, survey.backward.event.place
-        self._weights = survey.old | survey.afresh
-        self.unstepped = {key: w for key, w in self._weights.items() if key not in survey.steps}
-        self.repeats = (survey.backward.repeats_since or 0) >= survey.links[0].made.clock
-
-    def detach(self) -> Choice:
-        survey = self._survey
-        edits = list(dict.fromkeys(map(self._detaching, survey.links)))
-        if rest := len(edits[_MAX_NAMED:]):
-            edits[_MAX_NAMED:] = [f"do the same for {rest} more"]
-        if any(link.is_recurrent for link in survey.links):
-            trains = "The values carry over, and each gradient stops where its iteration began."
-            if survey.lost:
-                trains += f" Later losses then give {self._named(survey.lost)} no gradient."
-            if name := next(filter(None, map(_collected_in, survey.links)), None):
-                trains += (
-                    f" If `{name}` should hold one iteration only, start it afresh in each "
-                    "instead, with whatever is collected beside it."
-                )
-        elif survey.lost:
-            lost, kept = self._named(survey.lost), self._named(survey.afresh)
-            trains = f"This loss then trains {kept}, and gives {lost} no gradient."
-            if cut := {key: weight for key, weight in survey.old.items() if key in survey.afresh}:
-                trains += f" Nor does any reach {self._named(cut)} through the old graph."
-        else:
-            kept = self._named(survey.afresh)
-            trains = f"The old values are then constants, and the new forward pass trains {kept}."
-        return Choice(Action.DETACH, _sentence([*edits, *self._unretain()]), trains)
-
-    def detach_earlier(self) -> list[Choice]:
-        """If the earlier loss was for another network, and read the variable in one place."""
-        survey, edits = self._survey, []
-        is_for_another = survey.steps and not self.repeats and survey.lost == survey.old
-        if not (is_for_another and survey.earlier_backward):
-            return []
-        for made, _, variable, _ in survey.links:
-            if variable is None or variable.holding is not Holding.TENSOR:
-                return []
-            name, use = variable.name, variable.line
-            start, end = (line_beside(each.place, use) for each in (made, survey.earlier_backward))
-            is_named = start and name in names_in(start, ast.Store)
-            reads = lines_reading(name, start, end) if start and end and is_named else []
-            if len(reads) != 1:
-                return []
-            line = self._lines([replace(use, line=reads[0], span=None)])
-            edits.append(f"write `{name}.detach()` for `{name}` on {line}")
-        trains = (
-            f"The earlier loss then gives {self._named(survey.old)} no gradient, and this one does."
-        )
-        return [Choice(Action.DETACH_EARLIER, _sentence([*dict.fromkeys(edits)]), trains)]
-
-    def forward_again(self) -> Choice:
-        survey, first = self._survey, self._survey.links[0].used
-        edit = "run the old forward pass again for this loss"
-        uses = lines_of(first.place if first else self._backward)
-        if uses and all(place.function == "__init__" for place in survey.old_places):
-            edit = f"run {self._lines(survey.old_places)} again just before {self._lines(uses[:1])}"
-        for use in uses:
-            lines = [line for place in survey.old_places if (line := line_to_repeat(place, use))]
-            if len(lines) == len(survey.old_places) and _start(use) not in map(_start, lines):
-                edit = f"run {self._lines(lines)} again just before {self._lines([use])}"
-                break
-        trains = f"The gradient then reaches {self._named(self._weights)}, at their present values."
-        edits = [edit, *self._clearing(), *self._unretain()]
-        return Choice(Action.FORWARD_AGAIN, _sentence(edits), trains)
-
-    def retain_graph(self) -> Choice:
-        earlier = self._survey.earlier_backward
-        line = self._lines(lines_of(earlier and earlier.place)[:1] or [self._backward])
-        if earlier and (callee_at(earlier.place) or "").rpartition(".")[2] == "grad":
-            trains = (
-                "The loss then also trains through the gradient that this call returns, as a "
-                "penalty or a PDE's residual must. With `retain_graph=True` that is a constant."
-            )
-            return Choice(Action.RETAIN_GRAPH, f"Pass `create_graph=True` on {line}.", trains)
-        edit = f"pass `retain_graph=True` to the backward on {line}"
-        trains = (
-            f"Each loss then gives {self._named(self._survey.old)} a gradient, and they add up."
-        )
-        if clearing := self._clearing():
-            trains = f"The gradient then reaches {self._named(self._weights)}."
-        return Choice(Action.RETAIN_GRAPH, _sentence([edit, *clearing]), trains)
-
-    def one_backward(self) -> Choice:
-        edit = "add up the losses, and run one backward and one step after the last of them"
-        trains = "That step then has each loss's whole gradient, and all graphs stay until then."
-        return Choice(Action.ONE_BACKWARD, _sentence([edit]), trains)
-
-    def movable_steps(self) -> list[SourceLine]:
-        """None can be moved alone if a helper takes it for the one loss and for the other."""
-        places = {event.place for event in self._survey.steps.values()}
-        lines = [line_beside(place, self._backward) for place in places]
-        is_beside = all(
-            p and p.in_optimizer and p.callers == self._backward.callers for p in places
-        )
-        return [line for line in lines if line] if is_beside else []
-
-    def step_last(self, steps: list[SourceLine]) -> Choice:
-        edits = [f"move {self._lines(steps)} to just after {self._lines([self._backward])}"]
-        owners = owners_of(self.unstepped, self._weights, self._survey.backward.frame)
-        if self._survey.follows_a_backward:
-            inputs = ", ".join(owners.parameters + ["..."] * (not owners.is_complete))
-            edits.append(f"pass `inputs=[{inputs}]` to that backward")
-            whom = self._named(self.unstepped)
-            trains = f"This loss then trains only {whom}, through the weights before the step."
-        else:
-            trains = "The step then takes this loss's gradient."
-        return Choice(Action.STEP_LAST, _sentence(edits + self._clearing()), trains)
-
-    def _detaching(self, link: Link) -> str:
-        variable = link.variable
-        if variable is None or variable.holding not in _DETACHED:
-            return f"detach what {self._lines(lines_of(link.made.place)[:1])} makes, once it is old"
-        name, use = variable.name, variable.line
-        detached, made = _DETACHED[variable.holding].format(name), line_beside(link.made.place, use)
-        if not link.is_recurrent and variable.holding is Holding.TENSOR and name in names_in(use):
-            return f"write `{detached}` for `{name}` on {self._lines([use])}"
-        is_assigned, is_read = name in names_in(made, ast.Store), name in names_in(use)
-        if made and self.repeats and is_assigned and not (link.is_recurrent or is_read):
-            # It has been passed on by then, as to a dataset.
-            return f"put `{name} = {detached}` just after {self._lines([made])}"
-        # The line that uses a state may run several times for one backward.
-        backward = line_beside(self._backward, use)
-        is_state = is_assigned or not is_read or "." in name
-        if link.is_recurrent and backward and (is_state or variable.holding not in _PASSED_WHOLE):
-            return f"put `{name} = {detached}` just after {self._lines([backward])}"
-        return f"put `{name} = {detached}` just before {self._lines([use])}"
-
-    def _clearing(self) -> list[str]:
-        """The earlier loss went through both networks, and was meant for the one that stepped."""
-        survey = self._survey
-        if self.repeats or not (survey.steps and survey.earlier_backward):
-            return []
-        left = {k: w for k, w in self.unstepped.items() if k in survey.old and w.grad is not None}
-        calls = owners_of(left, self._weights, survey.backward.frame).clearing
-        earlier = self._lines(lines_of(survey.earlier_backward.place)[:1])
-        edit = f"put `{'; '.join(calls)}` just after {earlier}, which leaves its gradient there"
-        return [edit] if calls else []
-
-    def _unretain(self) -> list[str]:
-        backward = self._survey.backward
-        is_needless = self.repeats and backward.keeps_graph and not backward.makes_graph
-        return [f"drop `retain_graph=True` on {self._lines([self._backward])}"] * is_needless
-
-    def _named(self, weights: Weights) -> str:
-        owners = owners_of(weights, self._weights, self._survey.backward.frame)
-        names = [f"`{name}`" for name in owners.names[:_MAX_NAMED]]
-        is_complete = owners.is_complete and len(owners.names) <= _MAX_NAMED
-        return _listed(names + ["other weights" if names else "its weights"] * (not is_complete))
-
-    def _lines(self, lines: Iterable[SourceLine]) -> str:
-        """Such as "lines 3 and 5", with the file unless backward is in it too."""
-        starts = {_start(line): line for line in lines}
-        if not starts:
-            return "the old forward pass"
-        one = next(iter(starts.values()))
-        file = "" if one.file == self._backward.file else f" of {short_name(one)}"
-        return f"line{'s' * (len(starts) > 1)} {_listed(list(map(str, sorted(starts))))}{file}"
+def _for_a_state(survey: Survey, repairs: Repairs) -> tuple[Choice, ...]:
+    if any(map(is_a_cache, survey.links)):
+        return (repairs.detach(),)  # its next write would spoil a backward that waits
+    # As an encoder's output does, beside a decoder's state.
+    is_needed = not all(link.is_recurrent for link in survey.links)
+    if is_needed and survey.lost.keys() & survey.steps.keys():
+        return repairs.one_backward(), repairs.detach()
+    return *repairs.start_afresh(), repairs.detach(), repairs.one_backward()
 
 
-def _is_a_cache(link: Link) -> bool:
-    op = link.made.op
-    is_write = op == Op.SET_ITEM or (op.endswith("_") and not op.endswith("__"))
-    return is_write and not _collected_in(link)
-
-
-def _collected_in(link: Link) -> str | None:
-    """The name of a list that grows or of a running total, which may only lack a reset."""
-    if link.variable is None or not link.is_recurrent:
-        return None
-    name = link.variable.name
-    match statement_at(link.made.place):
-        case ast.AugAssign(op=ast.Add() | ast.Sub()):
-            return name
-        case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
-            return name if ast.unparse(target) == ast.unparse(left) else None
-        case ast.Expr(ast.Call(ast.Attribute(attr="append"))):
-            return name
-    return name if link.variable.holding is Holding.LIST else None
-
-
-def _start(line: SourceLine) -> int:
-    statement = statement_at(line)
-    return statement.lineno if statement else line.line
-
-
-def _listed(items: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
-
-
-def _sentence(edits: list[str]) -> str:
-    text = "; ".join(edits)
-    return f"{text[0].upper()}{text[1:]}."
+def _wants_a_detach(survey: Survey, repeats: bool) -> bool:
+    if not survey.afresh:
+        return False
+    # A loop has stepped, and left these weights alone: nobody trains them.
+    is_target = repeats and not survey.lost.keys() & survey.steps.keys()
+    if (survey.steps and (not survey.lost or is_target)) or survey.is_for_another_network:
+        return True
+    # The earlier loss trained that network alone, as a critic's does, and this one has its own.
+    is_a_critic = not repeats and survey.earlier_weights == survey.old.keys() == survey.lost.keys()
+    return is_a_critic and survey.shares_a_whole_network

@@ -143,6 +143,7 @@ class Action(StrEnum):
     FORWARD_AGAIN = "forward again"
     ONE_BACKWARD = "one backward"
     RETAIN_GRAPH = "retain graph"
+    START_AFRESH = "start afresh"
     STEP_LAST = "step last"
 
     __repr__ = str.__repr__

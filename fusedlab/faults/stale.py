@@ -1,5 +1,6 @@
 """The part of a loss's graph that is older than a step or a backward, and how it got in."""
 
+import ast
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +12,16 @@ from fusedlab.faults.record.journal import Pass
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.nodes import Nodes, Origin
 from fusedlab.observe import graph
-from fusedlab.observe.internals import Node
+from fusedlab.observe.internals import Node, node_number
 from fusedlab.observe.places import Place, SourceLine
-from fusedlab.observe.variables import Variable, variables_holding, weights_stepped_next
+from fusedlab.observe.syntax import names_in
+from fusedlab.observe.variables import (
+    Holding,
+    Variable,
+    variables_holding,
+    weights_of_optimizers,
+    weights_stepped_next,
+)
 
 Weights = dict[int, Tensor]  # by id
 
@@ -24,7 +32,7 @@ class Link(NamedTuple):
     made: Origin
     used: Origin | None  # None if the loss itself is old
     variable: Variable | None
-    is_recurrent: bool  # the line that made it has run again for this loss
+    is_recurrent: bool  # the line that made it has run again since
 
 
 @dataclass
@@ -37,6 +45,9 @@ class Survey:
     steps: dict[int, Event]  # for each weight that has been written since, the first write
     earlier_backward: Event | None  # that ran some of the old nodes
     follows_a_backward: bool  # another has run since the old forward pass, through it or not
+    earlier_weights: set[int]  # that the backward before this one reached
+    # If this loss is old itself: the survey as if it had been computed after the earlier backward.
+    fork: "Survey | None" = None
 
     @property
     def lost(self) -> Weights:
@@ -52,6 +63,14 @@ class Survey:
         stepped = weights_stepped_next(place, self.backward.frame)
         return bool(stepped & self.afresh.keys()) and not stepped & self.old.keys()
 
+    @property
+    def shares_a_whole_network(self) -> bool:
+        """The old graph's weights have an optimizer to themselves, and others have another."""
+        ours = self.earlier_weights | self.old.keys() | self.afresh.keys()
+        groups = [group & ours for group in weights_of_optimizers(self.backward.frame)]
+        is_apart = any(group and not group & self.old.keys() for group in groups)
+        return is_apart and self.old.keys() in groups
+
 
 def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
     """What was made up to that moment is old. None if the recording has not seen it made."""
@@ -59,7 +78,24 @@ def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
     every = graph.behind(backward.roots)
     origins = {node: origin for node in every if (origin := nodes.origin_of(node))}
     is_old = {node for node, origin in origins.items() if origin.clock <= moment}
-    stale = _leading_to([node for node in is_old if _is_spoiled(nodes, node, backward)], is_old)
+    spoiled = [node for node in is_old if _is_spoiled(nodes, node, backward)]
+    found = _survey(ledger, crossings, origins, is_old, _leading_to(spoiled, is_old))
+    if found and any(link.used is None for link in found.links):
+        shared = {node for node in origins if node_number(node) in ledger.last_reach.nodes}
+        if shared.issuperset(spoiled):
+            fork = _survey(ledger, crossings, origins, is_old, shared)
+            found.fork = fork if fork and all(map(_is_a_named_tensor, fork.links)) else None
+    return found
+
+
+def _survey(
+    ledger: Ledger,
+    crossings: Crossings,
+    origins: dict[Node, Origin],
+    is_old: set[Node],
+    stale: set[Node],
+) -> Survey | None:
+    nodes, backward = crossings.nodes, ledger.passes[0]
     rest = [node for node in graph.behind(backward.roots, stale.__contains__) if node not in stale]
     edges: list[tuple[Node | None, tuple[Node, int]]] = [(None, (r, 0)) for r in backward.roots]
     edges += [(node, edge) for node in rest for edge in node.next_functions]
@@ -73,10 +109,13 @@ def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
         made, used = origins[edge[0]], origins.get(node)
         names = crossings.names_for(node, edge) if node else []
         if (key := (made.place, used and used.place, *(v.name for v in names))) not in links:
-            variable = _best_name(names, edge[0], made, backward)
-            links[key] = Link(made, used, variable, made.place in new_places)
+            variable = _best_name(names or _names_now(edge[0], used, backward), made, backward)
+            is_recurrent = made.place in new_places or (
+                bool(used) and _updates_itself(ledger, made)
+            )
+            links[key] = Link(made, used, variable, is_recurrent)
     behind = graph.behind(edge[0] for _, edge in edges)
-    old, afresh = _weights(behind), _weights(rest)
+    old, afresh = graph.leaves_among(behind), graph.leaves_among(rest)
     since = min(origins[node].clock for node in behind if node in origins)
     passes = (record.ran_in for node in behind if (record := nodes.record_of(node)))
     return Survey(
@@ -88,6 +127,7 @@ def survey(ledger: Ledger, crossings: Crossings, moment: int) -> Survey | None:
         _steps(ledger, old | afresh, since),
         next((event for event in passes if event and event is not backward.event), None),
         min(link.made.backwards for link in links.values()) < ledger.backwards - len(ledger.passes),
+        ledger.last_reach.weights,
     )
 
 
@@ -132,11 +172,31 @@ def _leading_to(targets: list[Node], among: set[Node]) -> set[Node]:
     return found
 
 
-def _best_name(names: list[Variable], node: Node, made: Origin, backward: Pass) -> Variable | None:
+def _updates_itself(ledger: Ledger, made: Origin) -> bool:
+    """As a running mean does after this loss has read it."""
+    has_run_again = ledger.last_made.get(made.place, 0) > made.backwards
+    return has_run_again and bool(names_in(made.place, ast.Store) & names_in(made.place))
+
+
+def _is_a_named_tensor(link: Link) -> bool:
+    variable = link.variable
+    is_tensor = variable is not None and variable.holding is Holding.TENSOR
+    return bool(link.used and variable and is_tensor and variable.name in names_in(variable.line))
+
+
+def _names_now(node: Node, used: Origin | None, backward: Pass) -> list[Variable]:
+    """The variables that still hold the node's result, each with the line that used it."""
+    assert backward.event.place, "a survey has one"
+    names = variables_holding(
+        lambda tensor: node in graph.nodes_of([tensor]), backward.event.place, backward.frame
+    )
+    use = used.place if used else None
+    return [each._replace(line=line_beside(use, each.line) or each.line) for each in names]
+
+
+def _best_name(names: list[Variable], made: Origin, backward: Pass) -> Variable | None:
     """One in a function that leads to the backward and to the old forward: the training loop."""
     place = backward.event.place
-    if place and not names:
-        names = variables_holding(lambda t: node in graph.nodes_of([t]), place, backward.frame)
     return min(
         names,
         key=lambda each: (
@@ -145,10 +205,6 @@ def _best_name(names: list[Variable], node: Node, made: Origin, backward: Pass) 
         ),
         default=None,
     )
-
-
-def _weights(nodes: list[Node]) -> Weights:
-    return {id(leaf): leaf for leaf in map(graph.leaf_of, nodes) if leaf is not None}
 
 
 def _steps(ledger: Ledger, weights: Weights, since: int) -> dict[int, Event]:

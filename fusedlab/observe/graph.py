@@ -66,6 +66,11 @@ def leaf_of(node: Node) -> Tensor | None:
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
+def leaves_among(nodes: Iterable[Node]) -> dict[int, Tensor]:
+    """By id."""
+    return {id(leaf): leaf for leaf in map(leaf_of, nodes) if leaf is not None}
+
+
 def wraps_a_node(node: Node) -> bool:
     """After a write through a view, the op's own node sits inside this one."""
     return type(node).__name__ == "CopySlices"

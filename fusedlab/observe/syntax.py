@@ -2,8 +2,10 @@
 
 import ast
 import linecache
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
+from typing import Any
 
 from fusedlab.observe.places import SourceLine
 
@@ -66,6 +68,33 @@ def lines_reading(name: str, after: SourceLine, until: SourceLine) -> list[int]:
     nodes = (n for n in _nodes("".join(linecache.getlines(after.file))) if n.lineno in lines)
     reads = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Load))
     return [node.lineno for node in reads if ast.unparse(node) == name]
+
+
+def lines_of_statement(place: SourceLine) -> range:
+    return _lines(statement) if (statement := statement_at(place)) else range(0)
+
+
+def outside_inner_loops(place: SourceLine, other: SourceLine | None) -> SourceLine:
+    """The head of the outermost loop around a line that leaves the other out, or else the line."""
+    inner = [loop for loop in _loops_around(place) if not (other and other.line in _lines(loop))]
+    return replace(place, line=inner[-1].lineno, span=None) if inner else place
+
+
+def survives_the_loop(name: str, start: SourceLine, end: SourceLine) -> bool:
+    """Whether a loop leads from `end` round to `start`, with no assignment to the name."""
+    if not (loops := [loop for loop in _loops_around(end) if start.line in _lines(loop)]):
+        return False
+    stores = (n for n in ast.walk(loops[0]) if isinstance(getattr(n, "ctx", None), ast.Store))
+    lines = (_lines(node)[0] for node in stores if ast.unparse(node) == name)
+    return all(start.line <= line <= end.line for line in lines)
+
+
+def _loops_around(place: SourceLine) -> list[ast.For | ast.While]:
+    return [node for node in nodes_at(place) if isinstance(node, (ast.For, ast.While))]
+
+
+def _lines(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
 
 
 @lru_cache(maxsize=1024)

@@ -87,9 +87,19 @@ def weights_stepped_next(place: Place, frame: FrameType) -> set[int]:
         if names := names_in_next_step(line):
             values = (value for name, value in _deep_in(_in_reach(each, names)) if name in names)
             optimizers = (value for value in values if issubclass(type(value), Optimizer))
-            groups = (group for optimizer in optimizers for group in optimizer.param_groups)
-            return {id(weight) for group in groups for weight in group["params"]}
+            return set(chain.from_iterable(map(_weights_in, optimizers)))
     return set()
+
+
+def weights_of_optimizers(frame: FrameType) -> list[set[int]]:
+    """By id, those of each optimizer that the running frames can reach."""
+    values = (value for each in _user_frames(frame) for _, value in _deep_in(_variables(each)))
+    optimizers = {id(value): value for value in values if issubclass(type(value), Optimizer)}
+    return list(map(_weights_in, optimizers.values()))
+
+
+def _weights_in(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
 def owners_of(

@@ -26,6 +26,13 @@ START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y
         ("ys = [y]; ys[0] += 1", "augmented assignment", "`ys[0] = ys[0] + 1`"),
         ("y[0] = 1", "item assignment", "a `.clone()` of that result on line 3"),
         ("for each in [y]: each += 1", "augmented assignment", "then miss the write"),
+        (
+            "for each in [y]: each -= 2 * i",
+            "augmented assignment",
+            "each `each - 2 * i` in a new list",
+        ),
+        ("for each in [y]: each.mul_(2)", "in-place method", "each `each.mul(...)` in a new list"),
+        ("for each in [y]:\n each += 1\n i = each", "augmented assignment", "`each = each + 1`"),
         ("row = y[:1]; row.add_(1)", "in-place method", "then miss the write"),
         ("i += y.add_(1).sum()", "in-place method", "Use `add` in place of `add_`"),
         ("(y\n  .mul_(2))", "in-place method", "Use `mul` in place of `mul_`"),
@@ -117,3 +124,22 @@ def test_a_weight_that_is_made_during_the_recording_has_its_own_name():
 
     names = [finding.tensor.split()[0] for finding in fusedlab.explain(step).findings]
     assert names == ["Linear.weight", "Sequential.1.weight"]
+
+
+def test_a_hook_is_not_told_to_change_the_line_that_calls_the_model():
+    def ablate(module, inputs, output):
+        output[0] = 0
+
+    net = torch.nn.Sequential(Linear(2, 2), torch.nn.ReLU(), Linear(2, 1))
+    net[1].register_forward_hook(ablate)
+    (finding,) = fusedlab.explain(lambda: net(torch.ones(2)).backward()).findings
+    assert "Write into a `.clone()` and return that" in finding.fix
+
+
+def test_an_embedding_with_max_norm_is_named_as_the_writer():
+    table, x = torch.nn.Embedding(3, 2, max_norm=0.1), torch.ones(2, requires_grad=True)
+
+    def step():
+        ((table.weight @ x).sum() + table(torch.tensor([1])).sum()).backward()
+
+    assert "With `max_norm`" in fusedlab.explain(step).findings[0].fix

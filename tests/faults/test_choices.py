@@ -256,6 +256,74 @@ for t in range(3):
     h.sum().backward(retain_graph=True)
     opt.step()
 """
+EPISODES = """\
+actor = mlp(3, 2)
+opt, taken = sgd(actor), []
+for episode in range(3):
+    for row in x:
+        taken.append(actor(row).log_softmax(0)[0])
+    opt.zero_grad()
+    torch.stack(taken).mean().backward()
+    opt.step()
+"""
+BUFFER = """\
+net = mlp(3, 2)
+opt, path = sgd(net), torch.zeros(5, 2)
+for epoch in range(3):
+    for t in range(5):
+        path[t] = net(x[t])
+    opt.zero_grad()
+    (path - y).square().mean().backward()
+    opt.step()
+"""
+HANDED_ON = """\
+cell = nn.GRUCell(3, 2)
+opt, h = sgd(cell), torch.zeros(5, 2)
+for window in torch.randn(3, 4, 5, 3):
+    loss = 0
+    for frame in window:
+        new = cell(frame, h)
+        loss = loss + new.sum()
+        h = new
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+CENTRE = """\
+net = mlp(3, 2)
+opt, centre = sgd(net), torch.zeros(2)
+for batch in torch.randn(3, 5, 3):
+    z = net(batch)
+    loss = (z - centre).square().mean()
+    centre = 0.9 * centre + 0.1 * z.mean(0)
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+POINTS = """\
+net = mlp(3, 1)
+opt = sgd(net)
+points = x.requires_grad_() * 2
+for epoch in range(3):
+    u = net(points)
+    (slope,) = torch.autograd.grad(u.sum(), points, create_graph=True)
+    opt.zero_grad()
+    (slope - u).square().mean().backward()
+    opt.step()
+"""
+A2C = """\
+actor, critic = mlp(3, 2), mlp(3, 2)
+opt_a, opt_c = sgd(actor), sgd(critic)
+value = critic(x)
+advantage = y - value
+actor_loss = -(actor(x).log_softmax(1) * advantage).mean()
+critic_loss = (value - y).square().mean()
+{}_loss.backward()
+{}_loss.backward()
+opt_a.step()
+opt_c.step()
+"""
+A2C_TWIN = A2C.format("actor", "critic").replace("* advantage", "* advantage.data")
 
 
 def case(name, *actions):
@@ -366,9 +434,84 @@ STORIES = {
     ),
     "running total": (
         ["total"],
-        "detach, one backward",
+        "start afresh, detach, one backward",
         RUNNING_TOTAL,
-        {"detach": RUNNING_TOTAL.replace("+=", "=")},
+        dict.fromkeys(["start afresh", "detach"], RUNNING_TOTAL.replace("+=", "=")),
+    ),
+    "a list that is never cleared": (
+        ["taken"],
+        "start afresh, detach, one backward",
+        EPISODES,
+        {"start afresh": EPISODES.replace("    for row", "    taken = []\n    for row")},
+    ),
+    **{
+        f"a buffer that is filled {how}": (
+            ["path"],
+            "detach",
+            source,
+            {"detach": source.replace("    for t", "    path = torch.zeros(5, 2)\n    for t")},
+        )
+        for how, source in {
+            "in an inner loop": BUFFER,
+            "by a method": BUFFER.replace("path[t] = net(x[t])", "path[t].copy_(net(x[t]))"),
+        }.items()
+    },
+    **{
+        f"a state that is handed on {when}": (
+            ["h"],
+            "detach, one backward",
+            source,
+            {"detach": source + "    h = h.data\n"},
+        )
+        for when, source in {
+            "in an inner loop": HANDED_ON,
+            "after backward": HANDED_ON.replace("        h = new\n", "").replace(
+                "    opt.step", "    h = new\n    opt.step"
+            ),
+        }.items()
+    },
+    "a running centre": (
+        ["centre"],
+        "detach, one backward",
+        CENTRE,
+        {"detach": CENTRE.replace("z.mean(0)", "z.data.mean(0)")},
+    ),
+    "a PDE's points, scaled once": (
+        ["points"],
+        "detach, forward again, retain graph",
+        POINTS,
+        dict.fromkeys(
+            ["detach", "forward again"],
+            POINTS.replace("x.requires_grad_() * 2", "(x * 2).requires_grad_()"),
+        ),
+    ),
+    "the actor's backward first": (
+        ["critic_loss"],
+        "detach earlier, forward again, retain graph",
+        A2C.format("actor", "critic"),
+        {"detach earlier": A2C_TWIN},
+    ),
+    "the critic's backward first": (
+        ["actor_loss"],
+        "detach, forward again, retain graph",
+        A2C.format("critic", "actor"),
+        {"detach": A2C_TWIN},
+    ),
+    "the critic's step between the backwards": (
+        ["actor_loss"],
+        "detach, forward again, step last",
+        A2C.format("critic", "actor")
+        .replace("opt_c.step()\n", "")
+        .replace("critic_loss.backward()", "critic_loss.backward(retain_graph=True)\nopt_c.step()"),
+        {"detach": A2C_TWIN},
+    ),
+    "two losses, one optimizer": (
+        ["critic_loss"],
+        "retain graph, forward again",
+        A2C.format("actor", "critic").replace(
+            "sgd(actor), sgd(critic)", "[sgd(actor, critic)] * 2"
+        ),
+        {},
     ),
     "rollout in a list": (
         ["taken"],
@@ -518,7 +661,10 @@ def test_features_are_detached_before_a_dataset_holds_them(tmp_path):
     ("source", "words"),
     [
         (DECODER, "Later losses then give `encoder` no gradient."),
-        (RUNNING_TOTAL, "If `total` should hold one iteration only, start it afresh"),
+        (
+            RUNNING_TOTAL.replace("total.backward()", "loss = total / 3; loss.backward()"),
+            "If `total` should hold one iteration only, start it afresh",
+        ),
     ],
     ids=["decoder", "total"],
 )

@@ -112,6 +112,11 @@ class _Search:
 
 
 def _require_mechanical(finding: Finding) -> None:
+    if finding.kind == "forbidden":
+        raise NoProof(
+            "PyTorch refuses this, so there is no reference run to prove an edit against. "
+            + headline(finding)
+        )
     if finding.cause not in MECHANICAL or finding.kind not in ("overwritten", "silent"):
         raise NoProof(
             "only you can say what the program should do here, so no edit can be proved right. "

@@ -93,7 +93,8 @@ def _result(program: Program, plan: Plan, parent: Path) -> Result:
             confine(folder)
             Trial(program, plan, leave).run()
         except BaseException as error:
-            leave(Result(trouble=f"ended with {summary(error)}"))
+            what = summary(error).partition(". ")[0].rstrip(".")  # the rest is advice, often bad
+            leave(Result(trouble=f"ended with {what}"))
 
     _, status = os.waitpid(_fork(work), 0)
     if file.exists():

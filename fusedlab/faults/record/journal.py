@@ -23,6 +23,13 @@ class Pass(NamedTuple):
     makes_graph: bool
 
 
+class Reach(NamedTuple):
+    """What lay behind a loss."""
+
+    nodes: set[int]  # by number
+    weights: set[int]  # by id
+
+
 class Journal:
     """The part of the ledger that knows no tensor."""
 
@@ -33,6 +40,8 @@ class Journal:
         self.steps = 0  # of all optimizers
         self.passes: list[Pass] = []  # outermost first
         self.last_run: dict[Place | None, int] = {}  # when each place last saved or ran backward
+        self.last_made: dict[Place | None, int] = {}  # the backwards before its last node
+        self.last_reach = Reach(set(), set())  # of the last backward that ended
 
     @property
     def backward_place(self) -> Place | None:

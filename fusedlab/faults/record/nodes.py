@@ -126,6 +126,7 @@ class Nodes:
 
     def _note_new(self, node: Node, origin: Origin, call: Call) -> None:
         node.metadata[self._mark] = origin
+        self._ledger.last_made[origin.place] = origin.backwards
         self._note(node, node, call)
         if not graph.hides_saves(node) or call.kind == "backward":
             return

@@ -37,6 +37,11 @@ def patch_of(folder, text, steps=None):
         (FAULT + "{}['key']", "the reference run ended with KeyError"),
         (FAULT + "input()", "the reference run ended with EOFError"),
         (FAULT + "import os; os.abort()", "the reference run was killed"),
+        (
+            FAULT + "z = torch.ones(1, requires_grad=True).exp(); z.backward(); z.backward()",
+            "been freed).",
+        ),
+        ("torch.ones(1, requires_grad=True).add_(1)", "PyTorch refuses this"),
         (MANUAL_STEP, "only you can say"),
         (MANUAL_STEP.replace("w -=", "w.data -="), "only you can say"),
         (FAULT + MANUAL_STEP, "only you can say"),
