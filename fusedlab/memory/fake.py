@@ -1,5 +1,6 @@
 """Run on fake tensors, which have shapes and no values, and count their storages."""
 
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,8 +37,20 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     stream: Stream = []
     holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
     with leaving_no_fakes(run), _faking(holdings, stream):
-        run()
+        _saying_why(run)
     return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
+
+
+def _saying_why(run: Callable[[], object]) -> None:
+    try:
+        run()
+    except RuntimeError as error:
+        if "estimate" not in str(error):
+            error.add_note(
+                "fusedlab.estimate runs on fake tensors, on which PyTorch can do less. "
+                "If this code runs by itself, use fusedlab.measure."
+            )
+        raise
 
 
 @interrupt_safe
@@ -102,6 +115,11 @@ class _FakeHoldings(Holdings):
             )
         elif call.name.startswith("conv"):
             self.books.cannot_count("the scratch memory of convolutions")
+        elif call.name == "scaled_dot_product_attention" and _is_masked_by_transformers(call):
+            self.books.cannot_count(
+                "what transformers saves by dropping a needless attention mask, which it does "
+                "only for real tensors, so this may be too high"
+            )
         if _moves_to_missing_cuda(call):
             call.func = _refuse_cuda
         elif call.name in _READ_VALUES:
@@ -132,6 +150,9 @@ class _StorageCounter(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is torch.ops.aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
             result = (*result[:3], result[3].new_empty(workspace_bytes(args[0], result[0])))
+            self._holdings.books.cannot_count(
+                "the scratch memory of an LSTM, which can be several times its weights"
+            )
         if outputs := tensors_in(result):
             inputs = map(internals.storage_of, tensors_in((args, kwargs)))
             old = {internals.identity(storage) for storage in inputs if storage is not None}
@@ -163,6 +184,12 @@ def _dropout_as_on_cuda(
     if training and not inplace and 0 < p < 1:
         return torch.native_dropout(input, p, True)[0]
     return nn.functional.dropout(input, p, training, inplace)
+
+
+def _is_masked_by_transformers(call: Call) -> bool:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    has_mask = len(call.tensors) > 3
+    return has_mask and any(name.startswith("transformers.") for name in callers)
 
 
 def _moves_to_missing_cuda(call: Call) -> bool:

@@ -36,10 +36,10 @@ def dropped(x: Tensor, seed: Tensor, p: float, inplace: bool = False) -> Tensor:
     return apply(x, Request(make_recipe("identity", p), inplace), seed)
 
 
-def noise(seed: Tensor, view: View, dtype: torch.dtype, p: float, scaled: bool) -> Tensor:
+def dropout_noise(seed: Tensor, view: View, dtype: torch.dtype, p: float, scaled: bool) -> Tensor:
     """What `bernoulli_(1 - p)` would give, and if `scaled`, divided by 1 - p."""
     if has_torch_function_unary(seed):
-        return handle_torch_function(noise, (seed,), seed, view, dtype, p, scaled)
+        return handle_torch_function(dropout_noise, (seed,), seed, view, dtype, p, scaled)
     shape, strides, _ = view
     ones = seed.new_empty_strided(shape, strides, dtype=dtype).fill_(1.0)
     keep = dropped(ones, seed, p, inplace=True).clamp_max_(1.0)
@@ -66,7 +66,7 @@ def _dropout(
         like = torch.empty_like(input)
     view = view_of(like)
     del like
-    keep = noise(seed, view, input.dtype, p, scaled=not alpha)
+    keep = dropout_noise(seed, view, input.dtype, p, scaled=not alpha)
     multiply = Tensor.mul_ if inplace else Tensor.mul
     if not alpha:
         return multiply(input, keep)

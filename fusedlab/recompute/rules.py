@@ -49,7 +49,7 @@ CHEAP: dict[Callable[..., Any], Kind] = {
     for owner in ((functional, torch, Tensor) if kind is not Kind.NORM else (functional,))
     for form in (name, f"{name}_")
     if callable(function := getattr(owner, form, None))
-} | dict.fromkeys((dropout.noise, dropout.dropped), Kind.DROPOUT)
+} | dict.fromkeys((dropout.dropout_noise, dropout.dropped), Kind.DROPOUT)
 
 # After one of these, a tensor's memory can be written with no change to its version.
 _ESCAPES = frozenset(
@@ -68,4 +68,6 @@ def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
     module = getattr(func, "__module__", None) or ""
     if name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES):
         return True
-    return func not in CHEAP and any(part in (name or "") for part in _UNCOUNTED)
+    if func in CHEAP or name == "_fused_sdp_choice":  # it only asks which kernel attention takes
+        return False
+    return any(part in (name or "") for part in _UNCOUNTED)

@@ -283,3 +283,21 @@ def test_cuda_without_a_gpu_is_refused_and_does_not_abort():
         fusedlab.estimate(
             lambda: nn.Linear(2, 2).to("cuda")(torch.ones(2, device="cuda")).sum().backward()
         )
+
+
+def test_what_an_estimate_cannot_know_is_said():
+    x = torch.ones(1, 2, 8, 4, requires_grad=True)
+    assert "LSTM" in fusedlab.estimate(torch.nn.LSTM(4, 4), x[0]).unseen[0]
+    library = {"__name__": "transformers.integrations", "F": torch.nn.functional}
+    attend = eval("lambda x, mask: F.scaled_dot_product_attention(x, x, x, mask)", library)
+    assert "may be too high" in fusedlab.estimate(attend, x, torch.ones(8, 8).bool()).unseen[0]
+    assert fusedlab.estimate(attend, x, None).unseen == ()
+
+
+def test_an_error_says_that_fake_tensors_may_be_its_cause():
+    def refuses_fakes():
+        raise RuntimeError("no kernel")
+
+    with pytest.raises(RuntimeError) as raised:
+        fusedlab.estimate(refuses_fakes)
+    assert "use fusedlab.measure" in raised.value.__notes__[0]

@@ -99,7 +99,7 @@ def test_the_dropout_in_multihead_attention_is_reached(need_weights):
     x = torch.randn(24, 2, 8)
     model = nn.MultiheadAttention(8, 2, dropout=0.2)
     forward = lambda model: model(x, x, x, need_weights=need_weights)[0]  # noqa: E731
-    assert assert_exact(model, forward, with_dropout=True).freed.keys() >= {"noise", "mul"}
+    assert assert_exact(model, forward, with_dropout=True).freed.keys() >= {"dropout_noise", "mul"}
 
 
 def test_attention_is_exact_with_no_dispatch_mode_at_work():
@@ -132,3 +132,13 @@ def test_attention_refuses_what_stock_refuses(options):
             )
         messages.append(str(caught.value))
     assert messages[0] == messages[1]
+
+
+def test_asking_for_attentions_kernel_does_not_count_as_a_write():
+    x = torch.randn(2, 2, 16, 8, requires_grad=True)
+    with fusedlab.lean() as report:
+        result = torch.nn.functional.scaled_dot_product_attention(
+            x, x, (x * 1).sin(), dropout_p=0.1
+        )
+    assert result.requires_grad
+    assert "sin" in report.freed
