@@ -8,7 +8,7 @@ from fusedlab.observe.places import Place
 
 def carriers_of(survey: Survey) -> tuple[Carrier, ...]:
     found: dict[object, Carrier] = {}
-    for made, used, variable, _ in survey.links[:MAX_NAMED]:
+    for made, used, variable, *_ in survey.links[:MAX_NAMED]:
         name, made_at = variable and variable.name, made.place
         if variable and (line := line_to_repeat(made_at, variable.line)):
             made_at = Place.of(line)
@@ -24,17 +24,23 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
         return _for_a_state(survey, repairs)
     fork = survey.fork or survey  # a detach can go where the losses part
     at_fork, choices = Repairs(fork), [repairs.forward_again()]
-    is_detach_first = _wants_a_detach(fork, at_fork.repeats)
+    is_detach_first = _wants_a_detach(fork, at_fork)
     if fork.afresh:  # or a detached loss would train nothing
         choices.insert(0 if is_detach_first else 1, at_fork.detach())
     if kind is Kind.FREED and not survey.old.keys() & survey.steps.keys():
         # Where each loss has a network of its own to train, their gradients should not add up.
         is_divided = not repairs.repeats and fork.shares_a_whole_network
-        adds_no_weights = fork.earlier_weights >= fork.afresh.keys()
-        earlier = at_fork.detach_earlier() if fork.steps or (is_divided and adds_no_weights) else []
-        is_last = bool(survey.steps or earlier or (is_divided and is_detach_first))
-        choices.insert(len(choices) if is_last else 0, repairs.retain_graph())
-        choices[:0] = earlier
+        reached = fork.earlier_weights
+        has_others = reached > fork.old.keys() and reached >= fork.afresh.keys()
+        earlier = at_fork.detach_earlier() if fork.steps or has_others else []
+        retain = repairs.retain_graph()
+        if earlier and (fork.steps or is_divided):
+            return *earlier, *choices, retain
+        if survey.steps or (is_divided and is_detach_first):
+            return *choices, retain, *earlier
+        # A retained graph lasts only until the first step, which may come inside the loop.
+        choices.insert(1 if repairs.repeats and survey.will_be_stepped else 0, retain)
+        choices += earlier
     elif not repairs.repeats and (steps := repairs.movable_steps()):
         if survey.follows_a_backward and not repairs.unstepped:
             choices.append(repairs.one_backward())
@@ -53,8 +59,11 @@ def _for_a_state(survey: Survey, repairs: Repairs) -> tuple[Choice, ...]:
     return *repairs.start_afresh(), repairs.detach(), repairs.one_backward()
 
 
-def _wants_a_detach(survey: Survey, repeats: bool) -> bool:
-    if not survey.afresh:
+def _wants_a_detach(survey: Survey, repairs: Repairs) -> bool:
+    repeats = repairs.repeats
+    if not survey.afresh or all(link.is_a_term for link in survey.links):
+        return False
+    if survey.comes_from_inputs and repairs.lines_to_run_again():
         return False
     # A loop has stepped, and left these weights alone: nobody trains them.
     is_target = repeats and not survey.lost.keys() & survey.steps.keys()

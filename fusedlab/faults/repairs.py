@@ -4,20 +4,19 @@ import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from torch import nn
-
 from fusedlab.faults.data import Action, Choice
 from fusedlab.faults.stale import Link, Survey, Weights, line_beside, line_to_repeat, lines_of
 from fusedlab.observe.calls import Op
 from fusedlab.observe.places import SourceLine, short_name
 from fusedlab.observe.syntax import (
     callee_at,
+    can_run_again,
+    last_word_on,
     lines_of_statement,
     lines_reading,
     names_in,
     outside_inner_loops,
     statement_at,
-    survives_the_loop,
 )
 from fusedlab.observe.variables import Holding, owners_of
 
@@ -57,9 +56,11 @@ class Repairs:
                     f" If `{name}` should hold one iteration only, start it afresh in each "
                     "instead, with whatever is collected beside it."
                 )
+        elif all(link.is_a_term for link in survey.links):
+            trains = "That term of the loss is then a constant, and trains nothing."
         elif survey.lost:
             lost, kept = self._named(survey.lost), self._named(survey.afresh)
-            trains = f"This loss then trains {kept}, and gives {lost} no gradient."
+            trains = f"This loss then gives {kept} a gradient, and {lost} none."
             if cut := {key: weight for key, weight in survey.old.items() if key in survey.afresh}:
                 trains += f" Nor does any reach {self._named(cut)} through the old graph."
         else:
@@ -68,23 +69,13 @@ class Repairs:
         return Choice(Action.DETACH, _sentence([*edits, *self._unretain()]), trains)
 
     def start_afresh(self) -> list[Choice]:
-        """If all that is old is in a sum of losses, or in a list that each iteration appends to."""
-        edits = []
-        for link in self._survey.links:
-            name = _collected_in(link)
-            backward = link.variable and line_beside(self._backward, link.variable.line)
-            if not (name and link.variable and backward):
-                return []
-            is_appended = isinstance(statement_at(link.made.place), ast.Expr)
-            if link.variable.holding is Holding.LIST and is_appended:
-                code = f"{name}.clear()"
-            elif link.variable.holding is Holding.TENSOR and name in names_in(backward):
-                code = f"{name} = 0"
-            else:
-                return []
-            edits.append(f"put `{code}` just after {self._lines([backward])}")
+        """If there is a sum of losses, or a list that each iteration appends to."""
+        links = self._survey.links
+        if not any(map(self._resetting, links)):
+            return []
+        edits = [self._resetting(link) or self._detaching(link) for link in links]
         trains = (
-            "Each loss then holds its own iteration alone. Put that below any line that still "
+            "Each loss then holds its own iteration alone. Reset it below any line that still "
             "reads the old values, and do the same for whatever is collected beside it."
         )
         edits = [*dict.fromkeys(edits), *self._unretain()]
@@ -96,7 +87,7 @@ class Repairs:
         is_for_another = not self.repeats and survey.lost == survey.old
         if not (is_for_another and survey.earlier_backward):
             return []
-        for made, _, variable, _ in survey.links:
+        for made, _, variable, *_ in survey.links:
             if variable is None or variable.holding is not Holding.TENSOR:
                 return []
             name, use = variable.name, variable.line
@@ -115,17 +106,21 @@ class Repairs:
         )
         return [Choice(Action.DETACH_EARLIER, _sentence([*dict.fromkeys(edits)]), trains)]
 
-    def forward_again(self) -> Choice:
-        survey, first = self._survey, self._survey.links[0].used
-        edit = "run the old forward pass again for this loss"
+    def lines_to_run_again(self) -> tuple[list[SourceLine], SourceLine] | None:
+        """Those of the old forward pass, and the line to put them before, if a copy will do."""
+        places, first = self._survey.old_places, self._survey.links[0].used
         uses = lines_of(first.place if first else self._backward)
-        if uses and all(place.function == "__init__" for place in survey.old_places):
-            edit = f"run {self._lines(survey.old_places)} again just before {self._lines(uses[:1])}"
         for use in uses:
-            lines = [line for place in survey.old_places if (line := line_to_repeat(place, use))]
-            if len(lines) == len(survey.old_places) and _start(use) not in map(_start, lines):
-                edit = f"run {self._lines(lines)} again just before {self._lines([use])}"
-                break
+            lines = [line for place in places if (line := line_to_repeat(place, use))]
+            if len(lines) == len(places) and _start(use) not in map(_start, lines):
+                return (lines, use) if can_run_again(lines, use) else None
+        is_built = uses and all(place.function == "__init__" for place in places)
+        return ([*places], uses[0]) if is_built else None
+
+    def forward_again(self) -> Choice:
+        edit = "run the old forward pass again for this loss"
+        if found := self.lines_to_run_again():
+            edit = f"run {self._lines(found[0])} again just before {self._lines(found[1:])}"
         trains = f"The gradient then reaches {self._named(self._weights)}, at their present values."
         edits = [edit, *self._clearing(), *self._unretain()]
         return Choice(Action.FORWARD_AGAIN, _sentence(edits), trains)
@@ -173,6 +168,19 @@ class Repairs:
             trains = "The step then takes this loss's gradient."
         return Choice(Action.STEP_LAST, _sentence(edits + self._clearing()), trains)
 
+    def _resetting(self, link: Link) -> str | None:
+        name, variable = _collected_in(link), link.variable
+        if not (name and variable and (backward := line_beside(self._backward, variable.line))):
+            return None
+        callee = callee_at(backward) or ""
+        if variable.holding is Holding.LIST and isinstance(statement_at(link.made.place), ast.Expr):
+            code = f"{name}.clear()"
+        elif callee == f"{name}.backward" or callee.startswith(f"({name} / "):
+            code = f"{name} = 0"
+        else:
+            return None
+        return f"put `{code}` just after {self._lines([backward])}"
+
     def _detaching(self, link: Link) -> str:
         variable = link.variable
         if variable is None or variable.holding not in _DETACHED:
@@ -182,7 +190,7 @@ class Repairs:
         is_assigned, is_read = name in names_in(made, ast.Store), name in names_in(use)
         is_tensor, is_made_once = variable.holding is Holding.TENSOR, not link.is_recurrent
         if made and self.repeats and is_assigned and is_made_once:
-            if is_tensor and self._comes_from_inputs():  # as the points of a PDE do
+            if is_tensor and self._survey.comes_from_inputs:  # as the points of a PDE do
                 return (
                     f"put `{name} = {detached}.requires_grad_()` just after {self._lines([made])}"
                 )
@@ -194,21 +202,11 @@ class Repairs:
         backward = line_beside(self._backward, use)
         start = outside_inner_loops(use, backward)
         if link.is_recurrent and backward:
-            is_state = is_assigned or not is_read or "." in name
-            is_kept = variable.holding not in _PASSED_WHOLE or survives_the_loop(
-                name, start, backward
-            )
-            if is_state or is_kept:
-                return f"put `{name} = {detached}` just after {self._lines([backward])}"
+            is_kept = is_assigned or not is_read or "." in name
+            is_kept = is_kept or variable.holding not in _PASSED_WHOLE
+            if last := last_word_on(name, start, backward) or (backward if is_kept else None):
+                return f"put `{name} = {detached}` just after {self._lines([last])}"
         return f"put `{name} = {detached}` just before {self._lines([start])}"
-
-    def _comes_from_inputs(self) -> bool:
-        """Its leaves are no weights, so the program may want a derivative with respect to it."""
-        lost = self._survey.lost
-        is_input = (
-            k in self.unstepped and not isinstance(w, nn.Parameter) for k, w in lost.items()
-        )
-        return bool(lost) and all(is_input)
 
     def _clearing(self) -> list[str]:
         """The earlier loss went through both networks, and was meant for the one that stepped."""
@@ -230,7 +228,9 @@ class Repairs:
         owners = owners_of(weights, self._weights, self._survey.backward.frame)
         names = [f"`{name}`" for name in owners.names[:MAX_NAMED]]
         is_complete = owners.is_complete and len(owners.names) <= MAX_NAMED
-        return _listed(names + ["other weights" if names else "its weights"] * (not is_complete))
+        return _listed(
+            names + ["other weights" if names else "unnamed weights"] * (not is_complete)
+        )
 
     def _lines(self, lines: Iterable[SourceLine]) -> str:
         """Such as "lines 3 and 5", with the file unless backward is in it too."""
@@ -253,14 +253,20 @@ def _collected_in(link: Link) -> str | None:
     if link.variable is None or not link.is_recurrent:
         return None
     name = link.variable.name
-    match statement_at(link.made.place):
-        case ast.AugAssign(op=ast.Add() | ast.Sub()):
-            return name
+    is_added_to = name in names_in(link.variable.line, ast.Store)  # and divided afterwards, say
+    places = (link.made.place, link.variable.line if is_added_to else None)
+    return name if any(map(_collects, places)) or link.variable.holding is Holding.LIST else None
+
+
+def _collects(place: SourceLine | None) -> bool:
+    match statement_at(place):
+        case ast.AugAssign(op=ast.Add() | ast.Sub()) | ast.Expr(
+            ast.Call(ast.Attribute(attr="append"))
+        ):
+            return True
         case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
-            return name if ast.unparse(target) == ast.unparse(left) else None
-        case ast.Expr(ast.Call(ast.Attribute(attr="append"))):
-            return name
-    return name if link.variable.holding is Holding.LIST else None
+            return ast.unparse(target) == ast.unparse(left)
+    return False
 
 
 def _start(line: SourceLine) -> int:

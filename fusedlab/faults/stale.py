@@ -4,7 +4,7 @@ import ast
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusedlab.faults.data import Event
 from fusedlab.faults.record.crossings import Crossings
@@ -24,6 +24,7 @@ from fusedlab.observe.variables import (
 )
 
 Weights = dict[int, Tensor]  # by id
+_SCALINGS = ("Mul", "Neg", "Sum", "Mean")
 
 
 class Link(NamedTuple):
@@ -33,6 +34,7 @@ class Link(NamedTuple):
     used: Origin | None  # None if the loss itself is old
     variable: Variable | None
     is_recurrent: bool  # the line that made it has run again since
+    is_a_term: bool  # it is only added to the loss, so as a constant it would do nothing
 
 
 @dataclass
@@ -62,6 +64,18 @@ class Survey:
             return False
         stepped = weights_stepped_next(place, self.backward.frame)
         return bool(stepped & self.afresh.keys()) and not stepped & self.old.keys()
+
+    @property
+    def comes_from_inputs(self) -> bool:
+        """The old graph's leaves are no weights: the program may want derivatives by them."""
+        is_input = (
+            k not in self.steps and not isinstance(w, nn.Parameter) for k, w in self.lost.items()
+        )
+        return bool(self.lost) and all(is_input)
+
+    @property
+    def will_be_stepped(self) -> bool:
+        return any(self.old.keys() & group for group in weights_of_optimizers(self.backward.frame))
 
     @property
     def shares_a_whole_network(self) -> bool:
@@ -104,6 +118,7 @@ def _survey(
         return None
 
     new_places = {origins[node].place for node in rest if node in origins and node not in is_old}
+    sums = set(filter(_is_linear, graph.behind(backward.roots, lambda n: not _is_linear(n))))
     links: dict[object, Link] = {}
     for node, edge in edges:
         made, used = origins[edge[0]], origins.get(node)
@@ -113,7 +128,7 @@ def _survey(
             is_recurrent = made.place in new_places or (
                 bool(used) and _updates_itself(ledger, made)
             )
-            links[key] = Link(made, used, variable, is_recurrent)
+            links[key] = Link(made, used, variable, is_recurrent, node in sums)
     behind = graph.behind(edge[0] for _, edge in edges)
     old, afresh = graph.leaves_among(behind), graph.leaves_among(rest)
     since = min(origins[node].clock for node in behind if node in origins)
@@ -170,6 +185,12 @@ def _leading_to(targets: list[Node], among: set[Node]) -> set[Node]:
         found |= fresh
         targets += fresh
     return found
+
+
+def _is_linear(node: Node) -> bool:
+    op = graph.node_name(node).partition("Backward")[0]
+    varies = [earlier is not None for earlier, _ in node.next_functions]
+    return op in ("Add", "Sub") or (op in _SCALINGS and sum(varies) == 1)
 
 
 def _updates_itself(ledger: Ledger, made: Origin) -> bool:

@@ -289,6 +289,57 @@ for window in torch.randn(3, 4, 5, 3):
     loss.backward()
     opt.step()
 """
+UNPACKED = """\
+cell = nn.GRUCell(3, 2)
+opt, state = sgd(cell), [torch.zeros(5, 2)]
+for window in torch.randn(3, 4, 5, 3):
+    (h,) = state
+    for frame in window:
+        h = cell(frame, h)
+    state = [h]
+    opt.zero_grad()
+    h.sum().backward()
+    opt.step()
+"""
+STATE_AND_LIST = """\
+cell = nn.GRUCell(3, 2)
+opt, h, losses = sgd(cell), None, []
+for window in torch.randn(3, 4, 5, 3):
+    for frame in window:
+        h = cell(frame, h)
+        losses.append(h.sum())
+    opt.zero_grad()
+    torch.stack(losses).mean().backward()
+    opt.step()
+"""
+ONCE = """\
+net = mlp(3, 2)
+opt = sgd(net)
+penalty = net[0].weight.square().sum()
+for epoch in range(3):
+    opt.zero_grad()
+    (net(x).mean() + 0.1 * penalty).backward()
+    opt.step()
+"""
+DERIVED = """\
+net = nn.Linear(3, 2)
+opt = sgd(net)
+unit = net.weight.tanh()
+for at in range(4):
+    (x @ unit.T + net.bias).square().mean().backward()
+    if at % 2:
+        opt.step()
+"""
+BANK = """\
+net = mlp(3, 2)
+opt, bank = sgd(net), torch.randn(3, 5, 2)
+for at in range(3):
+    z = net(x)
+    opt.zero_grad()
+    (z * bank.clone()).square().mean().backward()
+    bank[at] = z
+    opt.step()
+"""
 CENTRE = """\
 net = mlp(3, 2)
 opt, centre = sgd(net), torch.zeros(2)
@@ -470,6 +521,48 @@ STORIES = {
             ),
         }.items()
     },
+    "a state that is unpacked at the top": (
+        ["h"],
+        "detach, one backward",
+        UNPACKED,
+        {"detach": UNPACKED.replace("= [h]", "= [h.data]")},
+    ),
+    "a state beside a list of losses": (
+        ["h", "terms"],
+        "start afresh, detach, one backward",
+        STATE_AND_LIST.replace("losses", "terms"),
+        {"start afresh": STATE_AND_LIST + "    h, losses = h.data, []\n"},
+    ),
+    "a total that is divided": (
+        ["total"],
+        "start afresh, detach, one backward",
+        RUNNING_TOTAL.replace("    opt.zero", "    total = total / 2\n    opt.zero"),
+        {"start afresh": RUNNING_TOTAL.replace("+=", "= 0.5 *")},
+    ),
+    "a penalty that is computed once": (
+        ["penalty"],
+        "forward again, detach",
+        ONCE,
+        {"forward again": ONCE.replace("* penalty", "* net[0].weight.square().sum()")},
+    ),
+    "a weight that is derived once, with gradient accumulation": (
+        ["unit"],
+        "forward again, retain graph, detach",
+        DERIVED,
+        {"forward again": DERIVED.replace("@ unit.T", "@ net.weight.tanh().T")},
+    ),
+    "fakes that are logged too": (
+        ["fake"],
+        "detach earlier, forward again, detach, retain graph",
+        UNDETACHED_FAKE.replace("generator(x)\n", "generator(x)\nprint(fake.std())\n"),
+        {"detach earlier": GAN_TWINS["forward again"]},
+    ),
+    "a bank that is written after backward": (
+        ["z"],
+        "detach, one backward",
+        BANK,
+        {"detach": BANK.replace("= z\n", "= z.data\n")},
+    ),
     "a running centre": (
         ["centre"],
         "detach, one backward",
@@ -478,7 +571,7 @@ STORIES = {
     ),
     "a PDE's points, scaled once": (
         ["points"],
-        "detach, forward again, retain graph",
+        "forward again, detach, retain graph",
         POINTS,
         dict.fromkeys(
             ["detach", "forward again"],
@@ -507,7 +600,7 @@ STORIES = {
     ),
     "two losses, one optimizer": (
         ["critic_loss"],
-        "retain graph, forward again",
+        "retain graph, forward again, detach earlier",
         A2C.format("actor", "critic").replace(
             "sgd(actor), sgd(critic)", "[sgd(actor, critic)] * 2"
         ),
@@ -632,6 +725,8 @@ def test_each_choice_trains_what_it_says(name, tmp_path):
         assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
     for at, choice in enumerate(finding.choices):
         assert choice.do in finding.fix
+        if name.endswith("accumulation") and choice.action == "retain graph":
+            continue  # it holds until the first step, which is why it is not first
         reader = add_up if choice.action == "one backward" else partial(follow, choice.do)
         report, weights = run(reader(START + source), tmp_path / f"mended_{at}.py")
         assert (report.error, report.findings, report.blind_spots) == (None, [], []), choice
@@ -643,7 +738,7 @@ def test_each_choice_trains_what_it_says(name, tmp_path):
 
 def test_a_choice_says_who_gets_no_gradient(tmp_path):
     report, _ = run(START + TEACHER, tmp_path / "script.py")
-    trains = "This loss then trains `student`, and gives `teacher` no gradient."
+    trains = "This loss then gives `student` a gradient, and `teacher` none."
     assert report.findings[0].choices[0].trains == trains
     assert "choice 3" in str(report)
 
@@ -676,3 +771,22 @@ def test_a_second_backward_names_the_old_forward_and_the_backward_that_freed_it(
     finding = run(START + TWO_HEADS, tmp_path / "script.py")[0].findings[0]
     lines = [place.source for place in (finding.saved_at, finding.written_at, finding.noticed_at)]
     assert (finding.kind, lines) == ("freed", TWO_HEADS.splitlines()[1:4])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        POINTS.replace(
+            "points = x.requires_grad_() * 2", "points = x.requires_grad_()\npoints = points * 2"
+        ),
+        ROLLOUT.replace(
+            "taken = [actor(row).log_softmax(0)[0] for row in x]",
+            "taken = []\nfor row in x:\n    taken.append(actor(row).log_softmax(0)[0])",
+        ),
+    ],
+    ids=["overwrites its input", "in a loop"],
+)
+def test_no_line_is_to_be_run_again_that_would_compute_something_else(tmp_path, source):
+    first, again, *_ = run(START + source, tmp_path / "script.py")[0].findings[0].choices
+    assert first.action == "detach"
+    assert again.do.startswith("Run the old forward pass again")
