@@ -3,6 +3,7 @@
 A saved tensor is an arrow to a storage, never a copy.
 """
 
+import math
 from collections.abc import Mapping
 
 from fusedlab.draw.arrows import arrow, curve
@@ -170,7 +171,8 @@ class _Picture:
         for name in names:
             drawing.add(*arrow([(x - 5, y), (edge + 1, min(y, bottom - 5))], INK))
             drawing.add(Text(x, y, name.text, 12.5, bold=True, mono=True))
-            drawing.width = max(drawing.width, x + 12.5 * MONO_WIDTH * len(name.text) + 4)
+            letter = math.ceil(12.5 * MONO_WIDTH)  # a PNG rounds each to whole pixels
+            drawing.width = max(drawing.width, x + letter * len(name.text) + 4)
             if name.remark:
                 y += 14
                 drawing.add(Text(x, y, name.remark, 10.5, GREY))
