@@ -58,15 +58,12 @@ class Errors:
     def _detached(self, error: BaseException, latest: list[NodeRecord]) -> None:
         saves = (save for record in latest for save in (*record.saves, *record.guessed))
         # A weight that was detached has had no history to lose, so it comes last.
-        ranked = sorted(saves, key=lambda save: save.account.is_parameter)
-        cause = Cause.DETACHED_SAVE
-        for save in ranked:
-            if save.detached_by:
-                finding, anchors = self._findings.spoiled(
-                    Kind.FORBIDDEN, save, save.detached_by, cause
-                )
-                self._findings.add(finding, *anchors, error=error)
-                return
+        detached = (save for save in saves if save.detached_by)
+        save = min(detached, key=lambda save: save.account.is_parameter, default=None)
+        if save and save.detached_by:
+            cause = Cause.DETACHED_SAVE
+            finding, anchors = self._findings.spoiled(Kind.FORBIDDEN, save, save.detached_by, cause)
+            self._findings.add(finding, *anchors, error=error)
 
     def _overwritten(
         self, error: BaseException, mismatch: Mismatch, latest: list[NodeRecord]

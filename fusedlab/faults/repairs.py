@@ -51,7 +51,7 @@ class Repairs:
             if survey.lost:
                 trains += f" Later losses then give {self._named(survey.lost)} no gradient."
             name = next(filter(None, map(_collected_in, survey.links)), None)
-            if name and not self.start_afresh():
+            if name and not any(map(self._resetting, survey.links)):
                 trains += (
                     f" If `{name}` should hold one iteration only, start it afresh in each "
                     "instead, with whatever is collected beside it."
@@ -87,6 +87,8 @@ class Repairs:
         is_for_another = not self.repeats and survey.lost == survey.old
         if not (is_for_another and survey.earlier_backward):
             return []
+        uses = (each.variable.line for each in survey.links if each.variable)
+        own = {line for each in uses for line in lines_of_statement(each)}
         for made, _, variable, *_ in survey.links:
             if variable is None or variable.holding is not Holding.TENSOR:
                 return []
@@ -94,8 +96,6 @@ class Repairs:
             start, end = (line_beside(each.place, use) for each in (made, survey.earlier_backward))
             is_named = start and name in names_in(start, ast.Store)
             reads = lines_reading(name, start, end) if start and end and is_named else []
-            uses = (each.variable.line for each in survey.links if each.variable)
-            own = {line for each in uses for line in lines_of_statement(each)}
             reads = [line for line in reads if line not in own]
             if len(reads) != 1:
                 return []
@@ -270,8 +270,7 @@ def _collects(place: SourceLine | None) -> bool:
 
 
 def _start(line: SourceLine) -> int:
-    statement = statement_at(line)
-    return statement.lineno if statement else line.line
+    return min(lines_of_statement(line), default=line.line)
 
 
 def _listed(items: Sequence[str]) -> str:

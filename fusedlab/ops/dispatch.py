@@ -22,9 +22,9 @@ _REST = "Tensor? seed, SymInt[]? channels, str activation, str rule, float a, fl
 _library = torch.library.Library("fusedlab", "DEF")
 
 
-def route(x: Tensor, compiling: bool, backend: str | None = None) -> str:
+def route(x: Tensor, backend: str | None = None) -> str:
     """The word that sends a call through the dispatcher, or else the given back end or x's own."""
-    if compiling or type(x) is not Tensor or internals.is_intercepted():
+    if torch.compiler.is_compiling() or type(x) is not Tensor or internals.is_intercepted():
         return _OPERATOR
     return backend or backend_for(x)
 

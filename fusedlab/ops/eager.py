@@ -13,7 +13,7 @@ from fusedlab.ops.request import Request, copy_outside, lay_out, part, splice
 
 def run(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
-        output, _ = compute(x, None, seed, request, dispatch.route(x, False))
+        output, _ = compute(x, None, seed, request, dispatch.route(x))
         if request.inplace:
             torch.autograd.graph.increment_version(x)
         return output
@@ -35,14 +35,12 @@ class FusedActDropout(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, spare: Tensor | None, seed: Tensor | None, request: Request
     ) -> Tensor:
-        recipe, inplace, _, window = request
-        rule, via = recipe.rule, dispatch.route(x, torch.compiler.is_compiling())
+        rule, via = request.recipe.rule, dispatch.route(x)
         bits = None
         if rule.saves == "bit":
-            count = (part(x, window) if window else x).numel()
-            bits = x.new_empty(bytes_for_bits(count), dtype=torch.uint8)
+            bits = x.new_empty(bytes_for_bits(part(x, request.window).numel()), dtype=torch.uint8)
         output, order = compute(x, bits, seed, request, via)
-        if inplace:
+        if request.inplace:
             ctx.mark_dirty(x)
         if rule.saves == "input":
             ctx.save_for_backward(x if spare is None else spare)
@@ -59,7 +57,6 @@ class FusedActDropout(torch.autograd.Function):
         (saved,) = ctx.saved_tensors
         if grad.is_sparse:
             grad = grad.to_dense()
-        compiling = torch.compiler.is_compiling()
         source = lay_out(grad, window, order)
         channels = channel_strides(grad.shape, order) if channelwise else None
         has_bits = recipe.rule.saves == "bit"
@@ -70,7 +67,7 @@ class FusedActDropout(torch.autograd.Function):
             saved = lay_out(saved, None if has_spare else window, order)
 
         # A kernel makes numbers alone: no graph for double backward, no tangent and no batch.
-        if not compiling and (
+        if not torch.compiler.is_compiling() and (
             torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad)
         ):
             check_fit(saved, source, bits=has_bits)
@@ -80,15 +77,15 @@ class FusedActDropout(torch.autograd.Function):
         # Always a new tensor: another branch of the graph may hold this same `grad`.
         if order is None:
             result = torch.empty_like(grad, memory_format=torch.contiguous_format)
-        elif compiling:  # Inductor 2.16 loses the strides of `empty_permuted`
+        elif torch.compiler.is_compiling():  # Inductor 2.16 loses the strides of `empty_permuted`
             result = from_order(grad.new_empty(in_order(grad, order).shape), order)
         else:
             result = torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device)
         if window:
             copy_outside(grad, result, window)
-        target, via = lay_out(result, window, order), dispatch.route(grad, compiling, via)
+        target, via = lay_out(result, window, order), dispatch.route(grad, via)
         dispatch.run("backward", via, source, target, saved, seed, channels, recipe)
-        if has_spare and ctx.needs_input_grad[1] and compiling:
+        if has_spare and ctx.needs_input_grad[1] and torch.compiler.is_compiling():
             # Compiled autograd adds the spare's gradient to x's, and cannot add a None.
             return result, torch.zeros_like(part(grad, window)), None, None
         return result, None, None, None

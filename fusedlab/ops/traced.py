@@ -19,9 +19,7 @@ def for_compiler(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
     spare = None
     if request.recipe.rule.saves == "input" and x.requires_grad and torch.is_grad_enabled():
         # Inductor would drop a clone, and save x itself.
-        spare, _ = compute(
-            part(x, request.window).detach(), None, None, _COPY, dispatch.route(x, True)
-        )
+        spare, _ = compute(part(x, request.window).detach(), None, None, _COPY, dispatch.route(x))
     unwritten = Request(request.recipe, False, request.channelwise, request.window)
     return x.copy_(FusedActDropout.apply(x, spare, seed, unwritten))
 

@@ -725,8 +725,6 @@ def test_each_choice_trains_what_it_says(name, tmp_path):
         assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
     for at, choice in enumerate(finding.choices):
         assert choice.do in finding.fix
-        if name.endswith("accumulation") and choice.action == "retain graph":
-            continue  # it holds until the first step, which is why it is not first
         reader = add_up if choice.action == "one backward" else partial(follow, choice.do)
         report, weights = run(reader(START + source), tmp_path / f"mended_{at}.py")
         assert (report.error, report.findings, report.blind_spots) == (None, [], []), choice

@@ -54,15 +54,15 @@ def _fault(finding: Finding) -> str:
     if finding.cause == Cause.CHECKPOINT_DIFFERS:
         where_at = f" on {_line(finding.saved_at)}" if finding.saved_at else ""
         return f"Silently wrong: a checkpoint computed other values{where_at} when it ran again"
-    if finding.kind == Kind.FORBIDDEN and finding.cause != Cause.DETACHED_SAVE:
-        noun = _NOUNS.get(finding.cause, "a tensor that autograd cannot follow")
-        return f"Forbidden write: {writer} writes to {noun}"
-    if finding.cause == Cause.MISSING_MARK_DIRTY:
-        return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty"
     saved = f"what {finding.node or 'a node'} saved"
     saved += f" on {_line(finding.saved_at, finding.written_at)}" if finding.saved_at else ""
     if finding.cause == Cause.DETACHED_SAVE:
         return f"Forbidden write: {writer} cut the history of {saved}"
+    if finding.kind == Kind.FORBIDDEN:
+        noun = _NOUNS.get(finding.cause, "a tensor that autograd cannot follow")
+        return f"Forbidden write: {writer} writes to {noun}"
+    if finding.cause == Cause.MISSING_MARK_DIRTY:
+        return f"Silently wrong: {writer} overwrote a Function's input, with no mark_dirty"
     if finding.kind == Kind.FREED:
         freer = writer if finding.written_at else "an earlier backward"
         return f"Second backward: {freer} freed {saved}, and this loss needs it again"

@@ -44,12 +44,13 @@ def run(
         if saved is not None and recipe.rule.saves == "bit":
             saved = saved.contiguous()
         job = _strided_job(job, source, target, saved, seed, channels)
-    count = source.numel()
     if target is not source and target.nbytes >= pages.FRESH_BYTES:
         pages.prefer_huge(target)
     saved_at = 0 if saved is None else saved.data_ptr()
     seed_at = 0 if seed is None else seed.data_ptr()
-    threads.run(count, (job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at))
+    threads.run(
+        source.numel(), job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at
+    )
 
 
 def _strided_job(

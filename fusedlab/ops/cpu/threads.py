@@ -26,12 +26,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
-def run(count: int, addresses: Addresses) -> None:
+def run(count: int, *addresses: int) -> None:
     """Walk over `count` elements. The addresses are those that the walker takes."""
-    if count < 2 * GRAIN:
-        _alone()(count, addresses)
-    else:
-        share(count // GRAIN, _alone, _together, count, addresses)
+    share(count // GRAIN, _alone, _together, count, addresses)
 
 
 def share(wanted: int, alone: Compiler, together: Compiler, *arguments: object) -> None:
