@@ -35,6 +35,7 @@ class Rule:
     bit: Callable[..., Value] | None = None
     # Whether backward has to draw the mask again, because what is saved does not show it.
     redraws: bool = True
+    is_gate: bool = False  # the value is x where the bit is set, and else 0, so one mask does both
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ ACTIVATIONS = {
     "relu": Activation(
         nn.ReLU,
         lambda x, a, b, inplace: F.relu(x, inplace),
-        Rule("bit", relu_value, gated_gradient, relu_bit, redraws=False),
+        Rule("bit", relu_value, gated_gradient, relu_bit, redraws=False, is_gate=True),
         output_rule=Rule("output", relu_value, relu_output_gradient, redraws=False),
     ),
     "relu6": Activation(

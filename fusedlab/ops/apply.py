@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
-from fusedlab.ops import eager, internals, traced
+from fusedlab.ops import eager, internals, shortcut, traced
 from fusedlab.ops.checks import write_refusal
 from fusedlab.ops.request import Request
 
 
 def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
     """Activate and drop. Unless one is given, the seed comes from torch's generator."""
+    if plan := shortcut.plan_for(x, request):
+        seed = _draw_seed(x, request) if seed is None else seed
+        return internals.apply_directly(shortcut.FusedActDropout, x, seed, plan)
     recipe = request.recipe
     if x.layout != torch.strided or x.is_nested:
         # nn.TransformerEncoder passes nested tensors in evaluation, where nothing is dropped.
@@ -18,10 +21,7 @@ def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
         return recipe.stock_activation(x, request.inplace)
     if request.inplace and (refusal := write_refusal(x)):
         raise RuntimeError(f"{refusal}. Nothing was written. Pass inplace=False, or a clone.")
-    if seed is None and recipe.p > 0.0:
-        # A tensor, drawn out here: checkpoints and CUDA graphs replay that correctly, and the
-        # compiler cannot merge two calls into one mask.
-        seed = torch.randint(2**63 - 1, (), device=x.device)
+    seed = _draw_seed(x, request) if seed is None else seed
 
     compiling = torch.compiler.is_compiling()
     if (
@@ -32,6 +32,14 @@ def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
     ):
         return traced.in_plain_ops(x, request, seed)
     return (traced.for_compiler if compiling else eager.run)(x, request, seed)
+
+
+def _draw_seed(x: Tensor, request: Request) -> Tensor | None:
+    """As a tensor, and outside the kernel.
+
+    Checkpoints and CUDA graphs replay that correctly, and the compiler cannot merge two calls.
+    """
+    return torch.randint(2**63 - 1, (), device=x.device) if request.recipe.p > 0.0 else None
 
 
 def _stock_will_do(x: Tensor, request: Request, compiling: bool) -> bool:

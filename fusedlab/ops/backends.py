@@ -18,19 +18,19 @@ _MODULES = {
 }
 _NATIVE = {"cpu": "numba", "cuda": "triton"}
 _warned: set[torch.device] = set()
-_forced: ContextVar[str | None] = ContextVar("fusedlab_backend", default=None)
+forced: ContextVar[str | None] = ContextVar("fusedlab_backend", default=None)
 
 
 def backend_for(tensor: Tensor) -> str:
     """Name the back end that the fused ops use for a tensor: "numba", "triton" or "reference"."""
-    return _choose(tensor.device, tensor.dtype, _forced.get())
+    return choose(tensor.device, tensor.dtype, forced.get())
 
 
 def lacks_kernel(tensor: Tensor) -> bool:
     """Whether the ops would fall back on the reference, which is slower than PyTorch's own ops."""
     if torch.compiler.is_compiling():  # it cannot trace the choice
         return tensor.device.type not in ("cpu", "cuda")
-    return _forced.get() is None and backend_for(tensor) == "reference"
+    return forced.get() is None and backend_for(tensor) == "reference"
 
 
 @contextlib.contextmanager
@@ -38,11 +38,11 @@ def use_backend(name: str) -> Iterator[None]:
     """Force a back end in this thread. Calls made inside the block also use it in backward."""
     if name not in _MODULES:
         raise ValueError(f"unknown back end {name!r}; choose from {', '.join(_MODULES)}")
-    token = _forced.set(name)
+    token = forced.set(name)
     try:
         yield
     finally:
-        _forced.reset(token)
+        forced.reset(token)
 
 
 @functools.cache
@@ -54,7 +54,7 @@ def load(name: str) -> ModuleType:
 def warn_of_no_kernel(tensor: Tensor) -> None:
     """Say, once a device, that the reference is slow. Not to a user who asked for it."""
     device, dtype = tensor.device, tensor.dtype
-    if _forced.get() is None and device not in _warned:
+    if forced.get() is None and device not in _warned:
         native = _NATIVE.get(device.type)
         cause = f" ({_obstacle(native, device, dtype)})" if native else ""
         _warn_once(
@@ -65,11 +65,11 @@ def warn_of_no_kernel(tensor: Tensor) -> None:
 
 
 @functools.cache
-def _choose(device: torch.device, dtype: torch.dtype, forced: str | None) -> str:
-    if forced is not None:
-        if obstacle := _obstacle(forced, device, dtype):
-            raise RuntimeError(f"the {forced} back end cannot run {dtype} on {device}: {obstacle}")
-        return forced
+def choose(device: torch.device, dtype: torch.dtype, wanted: str | None) -> str:
+    if wanted is not None:
+        if obstacle := _obstacle(wanted, device, dtype):
+            raise RuntimeError(f"the {wanted} back end cannot run {dtype} on {device}: {obstacle}")
+        return wanted
     native = _NATIVE.get(device.type, "reference")
     if _obstacle(native, device, dtype):
         return "reference"

@@ -53,42 +53,56 @@ class FusedActDropout(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         request, via, order, seed, has_spare = ctx.notes
-        recipe, _, channelwise, window = request
         (saved,) = ctx.saved_tensors
-        if grad.is_sparse:
-            grad = grad.to_dense()
-        source = lay_out(grad, window, order)
-        channels = channel_strides(grad.shape, order) if channelwise else None
-        has_bits = recipe.rule.saves == "bit"
-        if not has_bits:
-            if saved.is_floating_point():  # a hook may change the precision, as for stock ops
-                saved = saved.to(grad.dtype)
-            check_fit(saved, part(grad, window) if has_spare else grad, bits=False)
-            saved = lay_out(saved, None if has_spare else window, order)
-
-        # A kernel makes numbers alone: no graph for double backward, no tangent and no batch.
-        if not torch.compiler.is_compiling() and (
-            torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad)
-        ):
-            check_fit(saved, source, bits=has_bits)
-            result = from_order(reference.gradient(source, saved, seed, channels, recipe), order)
-            return splice(grad, result, window), None, None, None
-
-        # Always a new tensor: another branch of the graph may hold this same `grad`.
-        if order is None:
-            result = torch.empty_like(grad, memory_format=torch.contiguous_format)
-        elif torch.compiler.is_compiling():  # Inductor 2.16 loses the strides of `empty_permuted`
-            result = from_order(grad.new_empty(in_order(grad, order).shape), order)
-        else:
-            result = torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device)
-        if window:
-            copy_outside(grad, result, window)
-        target, via = lay_out(result, window, order), dispatch.route(grad, via)
-        dispatch.run("backward", via, source, target, saved, seed, channels, recipe)
+        result = gradient(grad, saved, request, via, seed, order, has_spare)
         if has_spare and ctx.needs_input_grad[1] and torch.compiler.is_compiling():
             # Compiled autograd adds the spare's gradient to x's, and cannot add a None.
-            return result, torch.zeros_like(part(grad, window)), None, None
+            return result, torch.zeros_like(part(grad, request.window)), None, None
         return result, None, None, None
+
+
+def gradient(
+    grad: Tensor,
+    saved: Tensor,
+    request: Request,
+    via: str,
+    seed: Tensor | None,
+    order: Order = None,
+    has_spare: bool = False,
+) -> Tensor:
+    """The input's gradient, whatever form `grad` has and whatever a hook did to `saved`."""
+    recipe, _, channelwise, window = request
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    source = lay_out(grad, window, order)
+    channels = channel_strides(grad.shape, order) if channelwise else None
+    has_bits = recipe.rule.saves == "bit"
+    if not has_bits:
+        if saved.is_floating_point():  # a hook may change the precision, as for stock ops
+            saved = saved.to(grad.dtype)
+        check_fit(saved, part(grad, window) if has_spare else grad, bits=False)
+        saved = lay_out(saved, None if has_spare else window, order)
+
+    # A kernel makes numbers alone: no graph for double backward, no tangent and no batch.
+    if not torch.compiler.is_compiling() and (
+        torch.is_grad_enabled() or internals.is_transformed() or internals.is_batched(grad)
+    ):
+        check_fit(saved, source, bits=has_bits)
+        result = from_order(reference.gradient(source, saved, seed, channels, recipe), order)
+        return splice(grad, result, window)
+
+    # Always a new tensor: another branch of the graph may hold this same `grad`.
+    if order is None:
+        result = torch.empty_like(grad, memory_format=torch.contiguous_format)
+    elif torch.compiler.is_compiling():  # Inductor 2.16 loses the strides of `empty_permuted`
+        result = from_order(grad.new_empty(in_order(grad, order).shape), order)
+    else:
+        result = torch.empty_permuted(grad.shape, order, dtype=grad.dtype, device=grad.device)
+    if window:
+        copy_outside(grad, result, window)
+    target, via = lay_out(result, window, order), dispatch.route(grad, via)
+    dispatch.run("backward", via, source, target, saved, seed, channels, recipe)
+    return result
 
 
 def compute(

@@ -25,6 +25,10 @@ def base_of(x: Tensor) -> Tensor:
     return x if base is None else base
 
 
+def may_be_view(x: Tensor) -> bool:
+    return getattr(x, "_base", x) is not None
+
+
 def unwritable_view(view: Tensor) -> str | None:
     """Why autograd could not follow a write through this view, if it could not."""
     try:
@@ -60,6 +64,19 @@ def is_intercepted() -> bool:
     """Whether a dispatch mode, such as fake tensors or a tracer, has to see every op."""
     try:
         return torch._C._len_torch_dispatch_stack() > 0
+    except AttributeError:
+        return True
+
+
+def is_watched() -> bool:
+    """Whether any transform, dispatch mode or trace is at work, in one quick call."""
+    try:
+        return (
+            torch.autograd.forward_ad._current_level >= 0
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._len_torch_dispatch_stack() > 0
+            or torch._C._is_tracing()
+        )
     except AttributeError:
         return True
 

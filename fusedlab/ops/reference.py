@@ -3,6 +3,7 @@
 All back ends share one contract. Operands have one shape and any strides, `target` may be `source`,
 and elements are numbered in row-major order. In "backward", `source` is the incoming gradient.
 Where a rule saves bits, "forward" writes them to `saved`: bit j of byte i is element 8i + j's.
+A dropped element's bit is clear, unless backward draws the mask again: then it may be either.
 A `seed` of None keeps everything. With `channels`, those strides pick an element's random number.
 """
 

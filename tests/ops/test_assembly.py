@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from fusedlab.ops import shortcut
 from fusedlab.ops.cpu import build, launch
 from fusedlab.ops.cpu.simd import I64, LANES
 from fusedlab.ops.cpu.step import Step
@@ -48,7 +49,7 @@ def test_spilled_registers_are_aligned():
     loop = loop_of("avx2", "forward", "leaky_relu", "float32", "element")
     on_the_stack = [line for line in loop if re.match(r"vmov.*ymm.*", line) and "(%rsp)" in line]
     assert on_the_stack
-    assert all(line.startswith(("vmovaps", "vmovdqa")) for line in on_the_stack)
+    assert all(line.startswith(("vmovaps", "vmovapd", "vmovdqa")) for line in on_the_stack)
 
 
 @pytest.mark.parametrize("features", ["+avx2", "+avx2,+avx512f"])
@@ -59,6 +60,7 @@ def test_code_tuned_for_another_processor_gives_the_same_result(monkeypatch, fea
     monkeypatch.setattr(build, "cached", lambda decorator, function, _: decorator()(function))
     monkeypatch.setattr(launch, "kernel", functools.cache(build.kernel.__wrapped__))
     monkeypatch.setattr(launch, "_contiguous_job", launch._contiguous_job.__wrapped__)
+    monkeypatch.setattr(shortcut, "_plan", shortcut._plan.__wrapped__)
     x, grad = torch.randn(3, 7, 19, requires_grad=True), torch.randn(3, 7, 19)
     activation = MODULES["leaky_relu"]
     y = fused(x, activation, 0.3, channelwise=channelwise)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fusedlab import backend_for, estimate, explain, measure, use_backend
 from fusedlab.functional import relu_dropout
-from fusedlab.ops import backends
+from fusedlab.ops import backends, shortcut
 from tests.ops.oracle import DTYPES, needs_triton, no_gpu
 
 pytestmark = pytest.mark.filterwarnings("error:fusedlab")
@@ -19,9 +19,11 @@ pytestmark = pytest.mark.filterwarnings("error:fusedlab")
 def kernels_of_the_cpu(monkeypatch):
     """Let the CPU stand in for a device that has never been used, and has the given kernels."""
     monkeypatch.setattr(backends, "_warned", set())
-    backends._choose.cache_clear()
+    backends.choose.cache_clear()
+    shortcut._plan.cache_clear()
     yield lambda name: monkeypatch.setattr(backends, "_NATIVE", {"cpu": name} if name else {})
-    backends._choose.cache_clear()
+    backends.choose.cache_clear()
+    shortcut._plan.cache_clear()
 
 
 def warnings_of_two_steps():

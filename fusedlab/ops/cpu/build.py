@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fusedlab.ops.cpu import kernels
-from fusedlab.ops.cpu.draws import DrawsAhead, draws
+from fusedlab.ops.cpu.draws import BATCH, DrawsAhead, draw
 from fusedlab.ops.cpu.job import FIELDS
 from fusedlab.ops.cpu.simd import F64, I64, LANES
 from fusedlab.ops.cpu.step import Step
@@ -70,25 +70,28 @@ def emit_loop(
     arguments = {name: builder.extract_value(record, at) for at, name in enumerate(FIELDS)}
     arguments["unwanted_bits"] = builder.ptrtoint(builder.alloca(I64), I64)
     ahead = DrawsAhead(builder, arguments) if noise == "element" else None
-    with cgutils.for_range_slice(builder, I64(0), arguments["length"], I64(LANES)) as (at, _):
+    stride = I64(BATCH if direction == "draws" else LANES)
+    with cgutils.for_range_slice(builder, I64(0), arguments["length"], stride) as (at, _):
         of_channels = builder.add(arguments["draws"], builder.mul(at, I64(2)))
         if direction == "draws":
-            draws(builder, arguments, at).store(of_channels)
+            draw(builder, arguments, at, of_channels)
         else:
             numbers = ahead.address(at) if ahead else of_channels if noise == "channel" else None
-            for lanes in _portions(features, rule):
+            for lanes in _portions(features, direction, rule):
                 step = Step(builder, arguments, at, lanes, dtype, numbers)
                 getattr(kernels, direction)(step, RULES[rule])
 
 
-def _portions(features: str, rule: str) -> list[range]:
+def _portions(features: str, direction: str, rule: str) -> list[range]:
     """The lanes of a step that are worked on together.
 
     AVX2 has 16 registers and none for flags, so a whole step spills. A rule that saves a bit is
-    short, and runs faster a register at a time. A polynomial needs more lanes to fill its waits.
+    short, and runs faster a register at a time, or in forward, with a word of bits at a time.
+    A polynomial needs more lanes to fill its waits.
     """
     is_cramped = "+avx2" in features and "+avx512f" not in features
-    width = 8 if is_cramped and RULES[rule].saves == "bit" else LANES
+    narrow = 32 if direction == "forward" else 8
+    width = narrow if is_cramped and RULES[rule].saves == "bit" else LANES
     return [range(start, start + width) for start in range(0, LANES, width)]
 
 

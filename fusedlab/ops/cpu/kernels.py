@@ -13,10 +13,15 @@ from fusedlab.ops.cpu.step import Step
 def forward(step: Step, rule: Rule) -> None:
     x = step.read("source")
     keep = step.keep()
-    y = _on_vectors(rule.value)(x, step.a, step.b) * step.scale
-    step.write("target", where(keep, y, 0.0))
     if rule.bit is not None:
-        step.write_bits(_on_vectors(rule.bit)(x, step.a, step.b) & keep)
+        bit = _on_vectors(rule.bit)(x, step.a, step.b)
+        bit = bit if rule.redraws else bit & keep
+        step.write_bits(bit)
+    if rule.is_gate:
+        step.write("target", where(bit, x * step.scale, 0.0))
+    else:
+        y = _on_vectors(rule.value)(x, step.a, step.b) * step.scale
+        step.write("target", where(keep, y, 0.0))
 
 
 def backward(step: Step, rule: Rule) -> None:

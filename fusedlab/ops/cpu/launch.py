@@ -1,7 +1,7 @@
 """Describe a call as a job of addresses and numbers, and run it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from fusedlab.ops.cpu import pages, threads
 from fusedlab.ops.cpu.build import features, kernel
+from fusedlab.ops.cpu.draws import BATCH
 from fusedlab.ops.cpu.job import Job
-from fusedlab.ops.cpu.simd import LANES
 from fusedlab.ops.layout import channel_count, runs
 from fusedlab.ops.recipe import Recipe
 
@@ -44,6 +44,20 @@ def run(
         if saved is not None and recipe.rule.saves == "bit":
             saved = saved.contiguous()
         job = _strided_job(job, source, target, saved, seed, channels)
+    _start(job, source, target, saved, seed)
+
+
+def prepared(
+    recipe: Recipe, dtype: torch.dtype, direction: str, *, draws: bool
+) -> Callable[..., None]:
+    """`run` for contiguous tensors, as a function of the source, target, saved tensor and seed."""
+    job = _contiguous_job(direction, recipe, dtype, "element" if draws else "none")
+    return functools.partial(_start, job)
+
+
+def _start(
+    job: Job, source: Tensor, target: Tensor, saved: Tensor | None, seed: Tensor | None
+) -> None:
     if target is not source and target.nbytes >= pages.FRESH_BYTES:
         pages.prefer_huge(target)
     saved_at = 0 if saved is None else saved.data_ptr()
@@ -94,7 +108,7 @@ def _runs_array(shape: torch.Size, strides: Sequence[int]) -> np.ndarray:
 def _channel_draws(shape: torch.Size, channels: list[int], seed: int) -> np.ndarray:
     """16 random bits for each channel of each sample."""
     count = channel_count(shape, channels)
-    draws = np.empty(count + LANES, dtype=np.uint16)
+    draws = np.empty(count + BATCH, dtype=np.uint16)
     job = Job(draws=draws, length=count, seed=seed)
     kernel("draws", "", torch.float32, "channel").ctypes(job.address)
     return draws

@@ -30,7 +30,7 @@ _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "floa
 class Step:
     """A kernel's operands from element `at` on, as float32 or float64 vectors.
 
-    It shows the `lanes` of the step: all of them, or one register's worth.
+    It shows the `lanes` of the step: all of them, or a portion.
     """
 
     def __init__(

@@ -104,7 +104,7 @@ def _walk(
         call(job.kernel, (block_at,))
         _stage(target, job.target_runs, size, block, target_buffer, EMPTY)
         for i in range(ragged_bytes * job.is_forward):
-            real[i] = spare[i]
+            real[i] = spare[i] & (1 << min(count - 8 * i, 8)) - 1  # no bits of the buffer's litter
         first += count
 
 
