@@ -1,5 +1,6 @@
 """Timing that survives a noisy machine: variants take turns, and each reports its median."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -30,10 +31,11 @@ def interleaved(
     }
     samples: dict[str, list[float]] = {name: [] for name in steps}
     deadline = time.perf_counter() + seconds
-    rounds = 0
+    rounds, order = 0, random.Random(0)
     while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
-        for name, step in steps.items():
-            samples[name] += turn(step, prepare, calls[name])
+        # Whichever follows a heavy step finds the caches cold for a turn, so the order varies.
+        for name in order.sample(list(steps), len(steps)):
+            samples[name] += turn(steps[name], prepare, calls[name])
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
 

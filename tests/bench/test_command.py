@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -30,3 +31,11 @@ def test_each_variant_gets_its_own_median_and_preparing_is_off_the_clock(monkeyp
     steps = {"quick": taking(0.002), "slow": taking(0.05)}
     times = timing.interleaved(steps, seconds=1, prepare=taking(0.01))
     assert times == pytest.approx({"quick": 0.002, "slow": 0.05})
+
+
+def test_no_variant_always_follows_the_same_one(monkeypatch):
+    monkeypatch.setattr(timing, "TURN_SECONDS", 0)
+    monkeypatch.setattr(timing, "MIN_ROUNDS", 40)
+    calls = []
+    timing.interleaved({name: lambda name=name: calls.append(name) for name in "abc"}, seconds=0)
+    assert set(itertools.pairwise(calls)) >= set(itertools.permutations("abc", 2))
