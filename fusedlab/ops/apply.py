@@ -11,8 +11,7 @@ from fusedlab.ops.request import Request
 def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
     """Activate and drop. Unless one is given, the seed comes from torch's generator."""
     if plan := shortcut.plan_for(x, request):
-        seed = _draw_seed(x, request) if seed is None else seed
-        return internals.apply_directly(shortcut.FusedActDropout, x, seed, plan)
+        return plan.apply(x, _draw_seed(x, request) if seed is None else seed, plan)
     recipe = request.recipe
     if x.layout != torch.strided or x.is_nested:
         # nn.TransformerEncoder passes nested tensors in evaluation, where nothing is dropped.

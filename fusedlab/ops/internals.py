@@ -3,6 +3,7 @@
 Any release may drop one. Each function then gives the answer that leads to a public, slower path.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -81,11 +82,15 @@ def is_watched() -> bool:
         return True
 
 
+def bare_apply(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` without its slow Python wrapper, which serves torch.func alone."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
-    """`function.apply` with no torch.func at work. Its Python wrapper is slow for small tensors."""
+    """`function.apply` with no torch.func at work, though x may be left over from it."""
     try:
-        apply = super(torch.autograd.Function, function).apply
         x = torch._C._functorch.unwrap_if_dead(x)
     except AttributeError:
-        apply = function.apply
-    return apply(x, *rest)
+        return function.apply(x, *rest)
+    return bare_apply(function)(x, *rest)

@@ -8,15 +8,11 @@ def bytes_for_bits(count: int) -> int:
     return (count + 7) // 8
 
 
-def fits(x: Tensor, like: Tensor, *, bits: bool) -> bool:
-    """Whether x has the shape, dtype and device of `like`, or of one bit for each element."""
-    shape, dtype = _needed(like, bits)
-    return x.shape == shape and x.dtype == dtype and x.device == like.device
-
-
 def check_fit(x: Tensor, like: Tensor, *, bits: bool) -> None:
-    if not fits(x, like, bits=bits):
-        shape, dtype = _needed(like, bits)
+    """Raise unless x has the shape, dtype and device of `like`, or of one bit for each element."""
+    shape = (bytes_for_bits(like.numel()),) if bits else like.shape
+    dtype = torch.uint8 if bits else like.dtype
+    if x.shape != shape or x.dtype != dtype or x.device != like.device:
         raise RuntimeError(
             f"the fused op needs a {dtype} tensor of shape {tuple(shape)} on {like.device}, "
             f"but got {x.dtype} of shape {tuple(x.shape)} on {x.device}. Did a saved-tensor hook, "
@@ -37,7 +33,3 @@ def is_memory(x: Tensor, *, is_gradient: bool) -> bool:
         return x.data_ptr() != offset and not x.is_neg()  # a ZeroTensor's storage starts at 0
     except RuntimeError:  # it has no storage of its own, as when it is sparse or wraps another
         return False
-
-
-def _needed(like: Tensor, bits: bool) -> tuple[tuple[int, ...], torch.dtype]:
-    return ((bytes_for_bits(like.numel()),), torch.uint8) if bits else (like.shape, like.dtype)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.ops import backends, eager, internals
-from fusedlab.ops.operands import bytes_for_bits, fits, is_memory
+from fusedlab.ops.operands import bytes_for_bits, is_memory
 from fusedlab.ops.request import Request
 
 _BACKEND, _CPU = "numba", torch.device("cpu")
@@ -22,7 +22,8 @@ class Plan:
     """All that follows from a request and a dtype."""
 
     def __init__(self, request: Request, dtype: torch.dtype) -> None:
-        self.request, self.dtype, self.rule = request, dtype, request.recipe.rule
+        self.request, self.rule = request, request.recipe.rule
+        self.apply = internals.bare_apply(FusedActDropout)
         self._prepare = functools.partial(backends.load(_BACKEND).prepared, request.recipe, dtype)
         self.forward = self._prepare("forward", draws=True)
 
@@ -62,26 +63,28 @@ class FusedActDropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, seed: Tensor | None, plan: Plan) -> Tensor:
         inplace, rule = plan.request.inplace, plan.rule
         output = x if inplace else torch.empty_like(x)
-        bits = None
         if rule.saves == "bit":
-            bits = x.new_empty(bytes_for_bits(x.numel()), dtype=torch.uint8)
-        plan.forward(x, output, bits, seed)
+            saved = x.new_empty(bytes_for_bits(x.numel()), dtype=torch.uint8)
+            plan.forward(x, output, saved, seed)
+        else:
+            saved = x if rule.saves == "input" else output
+            plan.forward(x, output, None, seed)
         if inplace:
             ctx.mark_dirty(x)
-        ctx.save_for_backward(x if rule.saves == "input" else output if bits is None else bits)
-        ctx.notes = plan, seed if rule.redraws else None
+        ctx.save_for_backward(saved)
+        expected = x.shape, x.dtype, saved.shape, saved.dtype
+        ctx.notes = plan, seed if rule.redraws else None, expected
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        plan, seed = ctx.notes
+        plan, seed, expected = ctx.notes
         (saved,) = ctx.saved_tensors
         if (
             not (torch.compiler.is_compiling() or torch.is_grad_enabled() or internals.is_watched())
-            and grad.dtype is plan.dtype
             and _is_plain(grad, is_gradient=True)
             and _is_plain(saved, is_gradient=False)
-            and fits(saved, grad, bits=plan.rule.saves == "bit")
+            and (grad.shape, grad.dtype, saved.shape, saved.dtype) == expected
         ):
             result = torch.empty_like(grad)
             plan.backward(grad, result, saved, seed)

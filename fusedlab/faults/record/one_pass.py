@@ -24,7 +24,7 @@ def _sums(address: int, height: int, width: int) -> bytes:
     """Of the 64-bit words there: the columns', and then the rows'."""
     found = (ctypes.c_int64 * (width + height))()
     arguments = (address, height, width, ctypes.addressof(found))
-    share(height // _ROWS_A_THREAD, _alone, _together, *arguments)
+    share(height // _ROWS_A_THREAD, _alone, _together, arguments)
     return bytes(found)
 
 
@@ -49,7 +49,8 @@ def _add_up(table: np.ndarray, columns: np.ndarray, rows: np.ndarray) -> None:
             columns[at] += table[row, at]
 
 
-def _sum_in_parts(address: int, height: int, width: int, result: int, parts: int) -> None:
+def _sum_in_parts(arguments: tuple[int, int, int, int], parts: int) -> None:
+    address, height, width, result = arguments
     table = numba.carray(pointer(address, np.int64), (height, width))
     found = numba.carray(pointer(result, np.int64), width + height)
     columns = np.empty((parts, width), np.int64)
@@ -63,16 +64,17 @@ def _sum_in_parts(address: int, height: int, width: int, result: int, parts: int
             found[at] += columns[part, at]
 
 
-def _sum_whole(address: int, height: int, width: int, result: int) -> None:
+def _sum_whole(arguments: tuple[int, int, int, int]) -> None:
+    address, height, width, result = arguments
     found = numba.carray(pointer(result, np.int64), width + height)
     _add_up(numba.carray(pointer(address, np.int64), (height, width)), found[:width], found[width:])
 
 
 @functools.cache
 def _alone() -> Any:
-    return compile_kernel(_sum_whole, "void(i8, i8, i8, i8)")
+    return compile_kernel(_sum_whole, "void(UniTuple(i8, 4))")
 
 
 @functools.cache
 def _together() -> Any:
-    return compile_kernel(_sum_in_parts, "void(i8, i8, i8, i8, i8)", parallel=True)
+    return compile_kernel(_sum_in_parts, "void(UniTuple(i8, 4), i8)", parallel=True)

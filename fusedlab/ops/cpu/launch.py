@@ -52,7 +52,7 @@ def prepared(
 ) -> Callable[..., None]:
     """`run` for contiguous tensors, as a function of the source, target, saved tensor and seed."""
     job = _contiguous_job(direction, recipe, dtype, "element" if draws else "none")
-    return functools.partial(_start, job)
+    return lambda source, target, saved, seed: _start(job, source, target, saved, seed)
 
 
 def _start(
@@ -62,9 +62,8 @@ def _start(
         pages.prefer_huge(target)
     saved_at = 0 if saved is None else saved.data_ptr()
     seed_at = 0 if seed is None else seed.data_ptr()
-    threads.run(
-        source.numel(), job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at
-    )
+    addresses = (job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at)
+    threads.run(source.numel(), addresses)
 
 
 def _strided_job(

@@ -22,7 +22,8 @@ from fusedlab.ops.cpu.simd import (
 )
 
 CACHE_LINE = 64
-AHEAD = 2048  # bytes. A step is too long for the processor to reach the next ones' loads itself.
+# In bytes. A step is too long for the processor to reach the next ones' loads itself.
+AHEAD = {"source": 2048, "saved": 2048, "target": 8192}  # a new tensor is seldom in any cache
 
 _STORED = {"float16": (F16, 2), "bfloat16": (I16, 2), "float32": (F32, 4), "float64": (F64, 8)}
 
@@ -94,7 +95,8 @@ class Step:
         address = self._address(operand, 8 * size)
         for lane in self._lanes:
             if lane * size % CACHE_LINE == 0:
-                prefetch(self._builder, self._builder.add(address, I64(AHEAD + lane * size)))
+                ahead = I64(AHEAD[operand] + lane * size)
+                prefetch(self._builder, self._builder.add(address, ahead))
         return self._first_lane(address, 8 * size)
 
     def _first_lane(self, address: Any, bits_per_element: int) -> Any:

@@ -17,6 +17,7 @@ from fusedlab.ops.cpu.walk import BLOCK, call, walker
 Addresses = tuple[int, ...]
 Compiler = Callable[[], Any]  # gives a kernel, which it compiles on first use
 GRAIN = 1 << 15  # fewer elements than this do not repay waking a thread
+_ARGUMENTS = "Tuple((i8, i8, UniTuple(i8, 5)))"
 _NUMBAS_LAYERS = ["tbb", "omp", "workqueue"]  # its default order of preference
 
 # Numba's workqueue layer aborts if two threads enter it, so a second caller works alone.
@@ -26,19 +27,23 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
-def run(count: int, *addresses: int) -> None:
+def run(count: int, addresses: Addresses) -> None:
     """Walk over `count` elements. The addresses are those that the walker takes."""
-    share(count // GRAIN, _alone, _together, count, addresses)
+    share(count // GRAIN, _alone, _together, (_walker_at(), count, addresses))
 
 
-def share(wanted: int, alone: Compiler, together: Compiler, *arguments: object) -> None:
+def share(wanted: int, alone: Compiler, together: Compiler, arguments: tuple[Any, ...]) -> None:
     """Run one of two kernels. That for several threads also takes their number."""
-    threads = 1 if wanted < 2 else min(wanted, torch.get_num_threads())
-    if threads < 2 or not _pool.acquire(blocking=False):
-        alone()(*arguments)
+    threads = 1 if wanted < 2 else torch.get_num_threads()
+    if threads < 2 or not _pool.acquire(False):
+        alone()(arguments)
         return
     try:
-        _run_together(together(), arguments, threads)
+        most = numba.config.NUMBA_NUM_THREADS
+        if wanted >= most and threads >= most:
+            together()(arguments, most)
+        else:
+            _run_on_fewer(together(), arguments, min(wanted, threads))
     finally:
         _pool.release()
 
@@ -51,24 +56,22 @@ def compile_kernel(function: Any, signature: str, parallel: bool = False) -> Any
     return cached(decorator, function, function.__name__).compile(signature)
 
 
-def _run_together(together: Any, arguments: tuple[object, ...], threads: int) -> None:
-    most = numba.config.NUMBA_NUM_THREADS
-    if threads >= most:
-        together(*arguments, most)
-        return
+def _run_on_fewer(together: Any, arguments: tuple[Any, ...], threads: int) -> None:
     before = numba.get_num_threads()
     numba.set_num_threads(threads)
     try:
-        together(*arguments, threads)
+        together(arguments, threads)
     finally:
         numba.set_num_threads(before)
 
 
-def _walk_alone(walk: int, count: int, addresses: Addresses) -> None:
+def _walk_alone(arguments: tuple[int, int, Addresses]) -> None:
+    walk, count, addresses = arguments
     call(walk, (0, count, *addresses))
 
 
-def _share_out(walk: int, count: int, addresses: Addresses, threads: int) -> None:
+def _share_out(arguments: tuple[int, int, Addresses], threads: int) -> None:
+    walk, count, addresses = arguments
     share = (count + threads * BLOCK - 1) // (threads * BLOCK) * BLOCK
     for thread in numba.prange(threads):
         first = numba.int64(thread) * share
@@ -76,15 +79,18 @@ def _share_out(walk: int, count: int, addresses: Addresses, threads: int) -> Non
 
 
 @functools.cache
+def _walker_at() -> int:
+    return walker().address
+
+
+@functools.cache
 def _alone() -> Any:
-    entry = compile_kernel(_walk_alone, "void(i8, i8, UniTuple(i8, 5))")
-    return functools.partial(entry, walker().address)
+    return compile_kernel(_walk_alone, f"void({_ARGUMENTS})")
 
 
 @functools.cache
 def _together() -> Any:
-    entry = compile_kernel(_share_out, "void(i8, i8, UniTuple(i8, 5), i8)", parallel=True)
-    return functools.partial(entry, walker().address)
+    return compile_kernel(_share_out, f"void({_ARGUMENTS}, i8)", parallel=True)
 
 
 def _start_pool() -> None:
