@@ -38,8 +38,7 @@ def choices_for(survey: Survey, kind: Kind) -> tuple[Choice, ...]:
             return *earlier, *choices, retain
         if survey.steps or (is_divided and is_detach_first):
             return *choices, retain, *earlier
-        # A retained graph lasts only until the first step, which may come inside the loop.
-        choices.insert(1 if repairs.repeats and survey.will_be_stepped else 0, retain)
+        choices.insert(1 if repairs.outlasts_a_step else 0, retain)
         choices += earlier
     elif not repairs.repeats and (steps := repairs.movable_steps()):
         if survey.follows_a_backward and not repairs.unstepped:

@@ -41,6 +41,11 @@ class Repairs:
         self.unstepped = {key: w for key, w in self._weights.items() if key not in survey.steps}
         self.repeats = (survey.backward.repeats_since or 0) >= survey.links[0].made.clock
 
+    @property
+    def outlasts_a_step(self) -> bool:
+        """Whether a retained graph may be used again after a step inside the loop."""
+        return self.repeats and self._survey.will_be_stepped
+
     def detach(self) -> Choice:
         survey = self._survey
         edits = list(dict.fromkeys(map(self._detaching, survey.links)))
@@ -140,6 +145,8 @@ class Repairs:
         )
         if clearing := self._clearing():
             trains = f"The gradient then reaches {self._named(self._weights)}."
+        if self.outlasts_a_step:
+            trains += " After a step, the old graph's values are stale, even if nothing raises."
         return Choice(Action.RETAIN_GRAPH, _sentence([edit, *clearing]), trains)
 
     def one_backward(self) -> Choice:

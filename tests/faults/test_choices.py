@@ -741,6 +741,13 @@ def test_a_choice_says_who_gets_no_gradient(tmp_path):
     assert "choice 3" in str(report)
 
 
+@pytest.mark.parametrize(("source", "is_stale"), [(DERIVED, True), (TWO_HEADS, False)])
+def test_retaining_a_graph_past_a_step_says_that_it_goes_stale(tmp_path, source, is_stale):
+    choices = run(START + source, tmp_path / "script.py")[0].findings[0].choices
+    (retain,) = [choice for choice in choices if choice.action == "retain graph"]
+    assert ("stale" in retain.trains) == is_stale
+
+
 def test_features_are_detached_before_a_dataset_holds_them(tmp_path):
     report, _ = run(START + IN_A_DATASET, tmp_path / "script.py")
     mended = follow(report.findings[0].choices[0].do, START + IN_A_DATASET)
