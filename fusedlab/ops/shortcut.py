@@ -86,7 +86,7 @@ class FusedActDropout(torch.autograd.Function):
             and _is_plain(saved, is_gradient=False)
             and (grad.shape, grad.dtype, saved.shape, saved.dtype) == expected
         ):
-            result = torch.empty_like(grad)
+            result = torch.empty_like(grad, memory_format=torch.contiguous_format)
             plan.backward(grad, result, saved, seed)
         else:
             result = eager.gradient(grad, saved, plan.request, _BACKEND, seed)

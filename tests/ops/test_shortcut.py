@@ -44,6 +44,12 @@ def test_a_forced_back_end_is_obeyed_after_a_call_that_took_it(long_ways):
     assert long_ways == [("forward", "reference"), ("backward", "reference")]
 
 
+def test_a_gradient_does_not_inherit_the_odd_stride_of_a_dimension_of_size_one():
+    x, incoming = torch.ones(4, 8, 1, 1, requires_grad=True), torch.ones(4, 1, 1, 8)
+    (grad,) = torch.autograd.grad(relu_dropout(x), x, incoming.permute(0, 3, 1, 2))
+    assert grad.stride() == x.stride()
+
+
 def all_that_shows(variant, dtype, shape, p, inplace):
     torch.manual_seed(1)
     leaf = torch.randn(shape, dtype=dtype, requires_grad=True)
