@@ -19,6 +19,11 @@ def check_tensor(x: Tensor) -> None:
         )
 
 
+def is_recorded(x: Tensor) -> bool:
+    """Whether autograd follows an eager op on x. In inference mode, `enable_grad` is not enough."""
+    return x.requires_grad and torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def write_refusal(x: Tensor) -> str | None:
     """Why x may not be overwritten, or None if it may."""
     if not x.is_contiguous() and may_overlap(x):
@@ -30,7 +35,7 @@ def write_refusal(x: Tensor) -> str | None:
         return None  # a compiled write is a copy_, which makes the other checks itself
     if x.is_inference() and not torch.is_inference_mode_enabled():
         return "Inplace update to inference tensor outside InferenceMode is not allowed"
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not is_recorded(x):
         return None
     base = internals.base_of(x)
     if base is not x:

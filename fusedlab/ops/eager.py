@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from fusedlab.ops import dispatch, internals, reference
+from fusedlab.ops.checks import is_recorded
 from fusedlab.ops.layout import Order, channel_strides, from_order, in_order, memory_order
 from fusedlab.ops.operands import bytes_for_bits, check_fit
 from fusedlab.ops.request import Request, copy_outside, lay_out, part, splice
 
 
 def run(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
-    if not (x.requires_grad and torch.is_grad_enabled()):
+    if not is_recorded(x):
         output, _ = compute(x, None, seed, request, dispatch.route(x))
         if request.inplace:
             torch.autograd.graph.increment_version(x)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.ops import backends, eager, internals
+from fusedlab.ops.checks import is_recorded
 from fusedlab.ops.operands import bytes_for_bits, is_memory
 from fusedlab.ops.request import Request
 
@@ -36,8 +37,7 @@ def plan_for(x: Tensor, request: Request) -> Plan | None:
     """None unless this is the usual call."""
     if (
         not torch.compiler.is_compiling()
-        and x.requires_grad
-        and torch.is_grad_enabled()
+        and is_recorded(x)
         and not internals.is_watched()
         and _is_plain(x, is_gradient=False)
         and not (request.inplace and (x.is_leaf or internals.may_be_view(x)))

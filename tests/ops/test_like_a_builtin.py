@@ -18,6 +18,7 @@ from torch.utils.checkpoint import (
 from fusedlab.bench.compiler import compile_obstacle
 from fusedlab.functional import act_dropout, relu_dropout
 from fusedlab.nn import ActDropout, HalfReLU, ReLUDropout
+from tests.ops.oracle import ONE_OF_EACH_KIND
 
 needs_compiler = pytest.mark.skipif(compile_obstacle() is not None, reason="no C++ compiler")
 
@@ -197,3 +198,15 @@ def test_deepcopy_and_pickle(clone):
     twin = clone(model)
     assert repr(twin) == repr(model)
     assert_close(step(twin, twin, x), step(model, model, x))
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("inplace", [False, True])
+def test_enable_grad_records_nothing_in_inference_mode(name, inplace):
+    x = torch.randn(100, requires_grad=True) * 1
+    want, node = act_dropout(x.detach(), name, 0.0), x.grad_fn
+    with torch.inference_mode(), torch.enable_grad():
+        assert (x * 1).grad_fn is None
+        y = act_dropout(x, name, 1e-9, inplace=inplace)
+    assert_close(y, want)
+    assert y.grad_fn is (node if inplace else None)
