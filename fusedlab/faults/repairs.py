@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from fusedlab.faults.data import Action, Choice
 from fusedlab.faults.stale import Link, Survey, Weights, line_beside, line_to_repeat, lines_of
@@ -41,7 +42,7 @@ class Repairs:
         self.unstepped = {key: w for key, w in self._weights.items() if key not in survey.steps}
         self.repeats = (survey.backward.repeats_since or 0) >= survey.links[0].made.clock
 
-    @property
+    @cached_property
     def outlasts_a_step(self) -> bool:
         """Whether a retained graph may be used again after a step inside the loop."""
         return self.repeats and self._survey.will_be_stepped

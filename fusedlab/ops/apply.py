@@ -11,7 +11,7 @@ from fusedlab.ops.request import Request
 def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
     """Activate and drop. Unless one is given, the seed comes from torch's generator."""
     if plan := shortcut.plan_for(x, request):
-        return plan.apply(x, _draw_seed(x, request) if seed is None else seed, plan)
+        return plan.apply(x, _seed_for(x, request, seed), plan)
     recipe = request.recipe
     if x.layout != torch.strided or x.is_nested:
         # nn.TransformerEncoder passes nested tensors in evaluation, where nothing is dropped.
@@ -20,7 +20,7 @@ def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
         return recipe.stock_activation(x, request.inplace)
     if request.inplace and (refusal := write_refusal(x)):
         raise RuntimeError(f"{refusal}. Nothing was written. Pass inplace=False, or a clone.")
-    seed = _draw_seed(x, request) if seed is None else seed
+    seed = _seed_for(x, request, seed)
 
     compiling = torch.compiler.is_compiling()
     if (
@@ -33,12 +33,12 @@ def apply(x: Tensor, request: Request, seed: Tensor | None = None) -> Tensor:
     return (traced.for_compiler if compiling else eager.run)(x, request, seed)
 
 
-def _draw_seed(x: Tensor, request: Request) -> Tensor | None:
-    """As a tensor, and outside the kernel.
-
-    Checkpoints and CUDA graphs replay that correctly, and the compiler cannot merge two calls.
-    """
-    return torch.randint(2**63 - 1, (), device=x.device) if request.recipe.p > 0.0 else None
+def _seed_for(x: Tensor, request: Request, given: Tensor | None) -> Tensor | None:
+    if given is not None or request.recipe.p == 0.0:
+        return given
+    # A tensor, drawn out here: checkpoints and CUDA graphs replay that correctly, and the
+    # compiler cannot merge two calls into one mask.
+    return torch.randint(2**63 - 1, (), device=x.device)
 
 
 def _stock_will_do(x: Tensor, request: Request, compiling: bool) -> bool:

@@ -3,7 +3,7 @@
 A kernel works on raw memory, where PyTorch cannot see it. Whenever something has to see it (a
 compiler, fake tensors, a tensor subclass), the call goes through a registered operator. So does a
 tensor whose values are not in memory yet, such as a ZeroTensor: the dispatcher makes it real.
-`shortcut.py` skips the choosing, but puts the same questions from `operands.py`.
+Only `shortcut.py` passes this door by. It asks `is_memory` too, and comes here if in any doubt.
 """
 
 from functools import partial
