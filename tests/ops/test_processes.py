@@ -43,6 +43,16 @@ def test_import_is_light(tmp_path):
     assert run(code, folder=tmp_path) == []
 
 
+def test_the_reference_takes_over_when_numbas_jit_is_disabled(tmp_path):
+    code = """
+        import warnings, fusedlab
+        with warnings.catch_warnings(record=True) as caught:
+            check()
+        print(fusedlab.backend_for(torch.ones(1)), "NUMBA_DISABLE_JIT" in str(caught[0].message))
+    """
+    assert run(code, folder=tmp_path, NUMBA_DISABLE_JIT="1") == ["reference", "True"]
+
+
 def test_the_thread_count_is_obeyed_and_no_setting_changes(tmp_path):
     code = """
         torch.set_num_threads(1)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import llvmlite.binding as llvm
+import numba
 import numpy as np
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from fusedlab.ops.recipe import Recipe
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return "it needs a CPU tensor"
+    if numba.config.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
     is_x86 = llvm.get_process_triple().startswith("x86")
     if dtype == torch.float16 and is_x86 and "+f16c" not in features():
         return "this processor has no float16 instructions"
