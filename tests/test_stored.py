@@ -1,4 +1,4 @@
-"""What users saved with the first release must load in every later one. Never rewrite the file."""
+"""What users saved with an earlier release must load in every later one. Never rewrite the files."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from fusedlab.functional import zonotope_relu
 
 CHECKPOINT = Path(__file__).parent / "stored" / "checkpoint_format_1.pt"
+FUSED_MODEL = CHECKPOINT.with_name("fused_model_format_1.pt")
 DROPOUTS = {"0.2": 0.2, "0.5": 0.3, "1": 0.1, "3": 0.1}
 CHANNELWISE = ("0.5", "3")
 
@@ -63,3 +64,12 @@ def test_the_pickled_model_drops_and_learns_as_plain_pytorch_does(stored, traini
     assert_close(got, want)
     grad = torch.randn_like(want)
     assert_close(*(torch.autograd.grad(y, list(weights.values()), grad) for y in (got, want)))
+
+
+def test_a_model_that_was_pickled_after_fuse_trains_with_the_same_masks():
+    stored = torch.load(FUSED_MODEL, weights_only=False)
+    model = stored["model"]
+    torch.manual_seed(1)
+    output = model(stored["input"])
+    (gradient,) = torch.autograd.grad(output.exp().sum(), model[0].weight)
+    assert_close((output, gradient), (stored["output"], stored["gradient"]))
