@@ -1,4 +1,4 @@
-"""What users saved with an earlier release must load in every later one. Never rewrite the files."""
+"""What users saved with a release must load in every later one. Never rewrite the files."""
 
 from pathlib import Path
 
