@@ -3,10 +3,8 @@
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from fusedlab.ops.apply import apply
-from fusedlab.ops.checks import check_tensor
-from fusedlab.ops.recipe import make_recipe
-from fusedlab.ops.request import Request
+from fusedlab.ops.dispatch import apply
+from fusedlab.ops.spec import check_tensor, make_spec
 from fusedlab.ops.zonotope import relax
 
 __all__ = ["act_dropout", "partial_activation", "relu_dropout", "zonotope_relu"]
@@ -48,14 +46,14 @@ def act_dropout(
             act_dropout, (input,), *arguments, channelwise=channelwise, save=save
         )
     check_tensor(input)
-    recipe = make_recipe(activation, p, save)
+    spec = make_spec(activation, p, save, inplace, channelwise)
     if channelwise and input.dim() < 2:
         raise ValueError(
             f"channelwise dropout needs an (N, C, ...) input, but got shape {tuple(input.shape)}"
         )
     if not training:
-        recipe = make_recipe(activation, 0.0, save)
-    return apply(input, Request(recipe, inplace, channelwise, None))
+        spec = make_spec(activation, 0.0, save, inplace, channelwise)
+    return apply(input, spec)
 
 
 def partial_activation(
@@ -74,14 +72,13 @@ def partial_activation(
             partial_activation, (input,), *arguments, start=start, dim=dim, inplace=inplace
         )
     check_tensor(input)
-    recipe = make_recipe(activation, 0.0)
     size = input.size(dim)
     first = start + size if start < 0 else start
     if first < 0 or length < 0 or first + length > size:
         raise ValueError(
             f"start {start} and length {length} do not fit dimension {dim}, whose size is {size}"
         )
-    return apply(input, Request(recipe, inplace, False, (dim, first, length)))
+    return apply(input, make_spec(activation, 0.0, inplace=inplace, window=(dim, first, length)))
 
 
 def zonotope_relu(zonotope: Tensor, slopes: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedlab import functional
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 
 __all__ = ["ActDropout", "HalfReLU", "PartialActivation", "ReLUDropout", "ZonotopeReLU"]
 
@@ -22,7 +22,7 @@ class ActDropout(nn.Module):
         save: str = "auto",
     ) -> None:
         super().__init__()
-        make_recipe(activation, p, save)  # fail here, not at the first batch
+        make_spec(activation, p, save)  # fail here, not at the first batch
         self.activation = activation
         self.p = p
         self.inplace = inplace
@@ -69,7 +69,7 @@ class PartialActivation(nn.Module):
         inplace: bool = False,
     ) -> None:
         super().__init__()
-        make_recipe(activation, 0.0)
+        make_spec(activation, 0.0)
         if length < 0:
             raise ValueError(f"length must not be negative, but got {length}")
         self.activation = activation

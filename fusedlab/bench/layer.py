@@ -11,7 +11,7 @@ from torch import Tensor
 from fusedlab.bench.compiler import compile_obstacle, compiled
 from fusedlab.bench.timing import interleaved
 from fusedlab.functional import act_dropout
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 
 P = 0.1
 Layer = Callable[[Tensor], Tensor]
@@ -56,9 +56,9 @@ def time_layers(
 
 def variants(activation: str, device: str, with_compile: bool = False) -> dict[str, Layer]:
     """The fused op and its rivals. The floor is the least that any elementwise layer can do."""
-    recipe = make_recipe(activation, P)
-    inplace = recipe.rule.saves != "input"  # for the others, in place only adds a copy
-    stock = recipe.stock_activation
+    spec = make_spec(activation, P)
+    inplace = spec.rule.saves != "input"  # for the others, in place only adds a copy
+    stock = spec.stock_activation
     stock_inplace = inplace and activation not in ("relu6", "hardtanh")  # PyTorch's copy too
     layers: dict[str, Layer] = {
         "fused": lambda x: act_dropout(x, activation, P, inplace=inplace),

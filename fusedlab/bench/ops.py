@@ -11,7 +11,7 @@ from fusedlab.draw.tables import Cell
 from fusedlab.functional import act_dropout
 from fusedlab.nn import HalfReLU
 from fusedlab.ops.activations import ACTIVATIONS
-from fusedlab.ops.checks import DTYPES
+from fusedlab.ops.spec import DTYPES
 
 
 def relu(device: str, seconds: float) -> Result:

@@ -1,87 +1,107 @@
-"""The door to the kernels. Only real memory of the right shape, dtype and device gets through.
+"""Check a call, draw its seed, and choose the path that is right in PyTorch's current mode.
 
-A kernel works on raw memory, where PyTorch cannot see it. Whenever something has to see it (a
-compiler, fake tensors, a tensor subclass), the call goes through a registered operator. So does a
-tensor whose values are not in memory yet, such as a ZeroTensor: the dispatcher makes it real.
-Only `shortcut.py` passes this door by. It asks `is_memory` too, and comes here if in any doubt.
+1. A forbidden write is refused before anything is written or drawn. `mark_dirty` would object
+   only after the write.
+2. The seed is a tensor, drawn outside the kernel. Checkpoints and CUDA graphs replay that
+   correctly, and the compiler cannot merge two calls into one mask.
+3. Tracers, transforms and `torch.export` get built-in ops. So does a call that drops nothing and
+   saves no bits, which then equals PyTorch's own op exactly.
+4. Every other call runs the kernels, through `FusedActDropout` if autograd records it.
 """
-
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import checkpoint
 
-from fusedlab.ops import internals
-from fusedlab.ops.backends import backend_for, load
-from fusedlab.ops.operands import check_fit, is_memory
-from fusedlab.ops.recipe import Recipe
-
-_OPERATOR = "operator"
-_REST = "Tensor? seed, SymInt[]? channels, str activation, str rule, float a, float b, float p"
-_library = torch.library.Library("fusedlab", "DEF")
+from fusedlab.ops import internals, launch, traced
+from fusedlab.ops.function import FusedActDropout
+from fusedlab.ops.layout import in_order, is_dense, may_overlap, memory_order, part
+from fusedlab.ops.spec import Spec
 
 
-def route(x: Tensor, backend: str | None = None) -> str:
-    """The word that sends a call through the dispatcher, or else the given back end or x's own."""
-    if torch.compiler.is_compiling() or type(x) is not Tensor or internals.is_intercepted():
-        return _OPERATOR
-    return backend or backend_for(x)
+def apply(x: Tensor, spec: Spec, seed: Tensor | None = None) -> Tensor:
+    """Activate and drop. Unless one is given, the seed comes from torch's generator."""
+    if not is_dense(x):
+        # nn.TransformerEncoder passes nested tensors in evaluation, where nothing is dropped.
+        if spec.p > 0.0 or spec.window:
+            raise TypeError("input must be a dense tensor, but it is sparse or nested")
+        return spec.stock_activation(x, spec.inplace)
+    if spec.inplace and (reason := why_not_writable(x)):
+        raise RuntimeError(f"{reason}. Nothing was written. Pass inplace=False, or a clone.")
+    if seed is None and spec.p > 0.0:
+        seed = torch.randint(2**63 - 1, (), device=x.device)
+
+    compiling = torch.compiler.is_compiling()
+    if (
+        (seed is None and _stock_is_enough(x, spec, compiling))
+        or torch.jit.is_tracing()
+        or internals.is_transformed()
+        or (internals.is_exporting() if compiling else x.is_neg() or not internals.SHOWS_VIEWS)
+    ):
+        return traced.in_builtin_ops(x, spec, seed)
+    return traced.for_compiler(x, spec, seed) if compiling else _run_eagerly(x, spec, seed)
 
 
-def run(
-    direction: str,
-    via: str,
-    source: Tensor,
-    target: Tensor,
-    saved: Tensor | None,
-    seed: Tensor | None,
-    channels: list[int] | None,
-    recipe: Recipe,
-) -> None:
-    """Run the "forward" or the "backward" kernel. `reference.py` states their contract.
-
-    The seed, and what is to be written, are the caller's own fresh tensors, or `source` itself.
-    """
-    backward = direction == "backward"
-    direct = via != _OPERATOR and is_memory(source, is_gradient=backward)
-    if backward and saved is not None:
-        check_fit(saved, source, bits=recipe.rule.saves == "bit")
-        direct = direct and type(saved) is Tensor and is_memory(saved, is_gradient=False)
-    if not direct:
-        listed = [] if saved is None else [saved]
-        getattr(torch.ops.fusedlab, direction)(source, target, listed, seed, channels, *recipe)
-    elif source.numel():
-        load(via).run(direction, source, target, saved, seed, channels, recipe)
-
-
-def _implementation(direction: str, source: Tensor, *rest: Any) -> None:
-    """Behind the dispatcher, which has made real all that it can. Here nothing is our own."""
-    target, listed, seed, channels, *fields = rest
-    recipe, saved = Recipe(*fields), listed[0] if listed or direction == "backward" else None
-    check_fit(target, source, bits=False)
-    if saved is not None:
-        check_fit(saved, source, bits=recipe.rule.saves == "bit")
-    if seed is not None:
-        check_fit(seed, source.new_empty((), dtype=torch.int64), bits=False)
-    if not source.numel():
-        return
-    tensors = [x for x in (source, target, saved, seed) if x is not None]
-    if not all(is_memory(x, is_gradient=direction == "backward") for x in tensors):
-        raise RuntimeError(
-            "the fused op got a tensor with less memory than its shape needs. "
-            "Was its storage freed or resized, or did a saved-tensor hook return a sparse tensor?"
+def why_not_writable(x: Tensor) -> str | None:
+    """Why x may not be overwritten, or None if it may."""
+    if not x.is_contiguous() and may_overlap(x):
+        return (
+            "the input's elements overlap in memory (as after expand or unfold), "
+            "so it cannot be written in place"
         )
-    load(backend_for(source)).run(direction, source, target, saved, seed, channels, recipe)
+    if torch.compiler.is_compiling():
+        return None  # a compiled write is a copy_, which makes the other checks itself
+    if x.is_inference() and not torch.is_inference_mode_enabled():
+        return "Inplace update to inference tensor outside InferenceMode is not allowed"
+    if not _is_recorded(x):
+        return None
+    base = internals.base_of(x)
+    if base is not x:
+        if origin := internals.unwritable_view(x):
+            return f"the input {origin}, and is being modified inplace, which autograd forbids"
+        if base.is_leaf:
+            return (
+                "a view of a leaf Variable that requires grad "
+                "is being used in an in-place operation"
+            )
+    if x.is_leaf:
+        return "a leaf Variable that requires grad is being used in an in-place operation"
+    return None
 
 
-# A list of one tensor or none. `allow_mutation_on_saved_tensors` fails on a None that is written.
-for _direction, _saved in (("forward", "Tensor(b!)[] bits"), ("backward", "Tensor[] saved")):
-    _library.define(f"{_direction}(Tensor source, Tensor(a!) target, {_saved}, {_REST}) -> ()")
-    _library.impl(_direction, partial(_implementation, _direction), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fusedlab::{_direction}", lambda *_: None, lib=_library)
+def _run_eagerly(x: Tensor, spec: Spec, seed: Tensor | None) -> Tensor:
+    if not _is_recorded(x):
+        output, _ = launch.forward(x, None, seed, spec, launch.direct_backend(x))
+        if spec.inplace:
+            torch.autograd.graph.increment_version(x)
+        return output
+    if not spec.inplace:
+        return FusedActDropout.apply(x, None, seed, spec)
+    # A write through a view costs copies in backward, so write to its base where that is the same.
+    written = internals.base_of(x)
+    if written is not x and (spec.channelwise or spec.window or not _is_reshape(x, written)):
+        written = x
+    input_copy = part(written, spec.window).clone() if spec.rule.saves == "input" else None
+    FusedActDropout.apply(written, input_copy, seed, spec)
+    return x
 
-# The operator returns nothing, so a selective checkpoint that cached it would just skip its writes.
-if hasattr(checkpoint, "SAC_IGNORED_OPS"):
-    checkpoint.SAC_IGNORED_OPS.add(torch.ops.fusedlab.forward.default)
+
+def _is_recorded(x: Tensor) -> bool:
+    """Whether autograd records an eager op on x. Inference mode overrules `enable_grad`."""
+    return x.requires_grad and torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _stock_is_enough(x: Tensor, spec: Spec, compiling: bool) -> bool:
+    """Whether PyTorch's own activation saves as little as ours, when nothing is dropped."""
+    records = x.requires_grad and torch.is_grad_enabled()
+    return not (records and (spec.rule.saves == "bit" or (compiling and spec.inplace)))
+
+
+def _is_reshape(view: Tensor, base: Tensor) -> bool:
+    """Whether a view differs from its base in shape alone."""
+    of_view, of_base = (
+        (type(x), x.untyped_storage(), x.storage_offset(), x.numel(), x.dtype, x.is_neg())
+        for x in (view, base)
+    )
+    return of_view == of_base and all(
+        in_order(x, memory_order(x)).is_contiguous() for x in (view, base)
+    )

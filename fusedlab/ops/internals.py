@@ -3,9 +3,6 @@
 Any release may drop one. Each function then gives the answer that leads to a public, slower path.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -26,10 +23,6 @@ def base_of(x: Tensor) -> Tensor:
     return x if base is None else base
 
 
-def may_be_view(x: Tensor) -> bool:
-    return getattr(x, "_base", x) is not None
-
-
 def unwritable_view(view: Tensor) -> str | None:
     """Why autograd could not follow a write through this view, if it could not."""
     try:
@@ -45,7 +38,7 @@ def is_exporting() -> bool:
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+    """Whether torch.func or forward-mode differentiation is active."""
     try:
         in_forward_mode = torch.autograd.forward_ad._current_level >= 0
         return in_forward_mode or torch._C._are_functorch_transforms_active()
@@ -61,36 +54,9 @@ def is_batched(x: Tensor) -> bool:
         return True
 
 
-def is_intercepted() -> bool:
+def has_dispatch_mode() -> bool:
     """Whether a dispatch mode, such as fake tensors or a tracer, has to see every op."""
     try:
         return torch._C._len_torch_dispatch_stack() > 0
     except AttributeError:
         return True
-
-
-def is_watched() -> bool:
-    """Whether any transform, dispatch mode or trace is at work, in one quick call."""
-    try:
-        return (
-            torch.autograd.forward_ad._current_level >= 0
-            or torch._C._are_functorch_transforms_active()
-            or torch._C._len_torch_dispatch_stack() > 0
-            or torch._C._is_tracing()
-        )
-    except AttributeError:
-        return True
-
-
-def bare_apply(function: Any) -> Callable[..., Tensor]:
-    """`function.apply` without its slow Python wrapper, which serves torch.func alone."""
-    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
-
-
-def apply_directly(function: Any, x: Tensor, *rest: object) -> Tensor:
-    """`function.apply` with no torch.func at work, though x may be left over from it."""
-    try:
-        x = torch._C._functorch.unwrap_if_dead(x)
-    except AttributeError:
-        return function.apply(x, *rest)
-    return bare_apply(function)(x, *rest)

@@ -1,16 +1,28 @@
-"""Where a tensor's elements lie in memory.
+"""Where a tensor's elements lie in memory, and which of them an op works on.
 
-Kernels number elements in row-major order. Permuting a tensor into `memory_order` first makes that
-a straight walk through memory, for channels_last and transposed tensors too.
+1. Kernels number elements in row-major order. Permuting a tensor into `memory_order` first makes
+   that a straight walk through memory, for channels_last and transposed tensors too.
+2. An op with a window works on `x.narrow(*window)`, and passes the rest through.
 """
 
 import functools
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 Order = tuple[int, ...] | None  # None is row-major already
+Span = tuple[int, int, int]  # dim, start, length
+Window = Span | None  # None is the whole tensor
+
+
+def is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
+
+
+def bytes_for_bits(count: int) -> int:
+    return (count + 7) // 8
 
 
 def memory_order(x: Tensor) -> Order:
@@ -57,7 +69,7 @@ def runs(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, i
 
 
 def may_overlap(x: Tensor) -> bool:
-    """False when every stride steps over all that the narrower ones reach."""
+    """False if each stride is larger than the farthest offset that the smaller strides reach."""
     order = memory_order(x)
     reach = 0
     for dim in reversed(order or ()):
@@ -65,3 +77,36 @@ def may_overlap(x: Tensor) -> bool:
             return True
         reach += (x.size(dim) - 1) * x.stride(dim)
     return False
+
+
+def part(x: Tensor, window: Window) -> Tensor:
+    return x if window is None else x.narrow(*window)
+
+
+def kernel_view(x: Tensor, window: Window, order: Order) -> Tensor:
+    """The part of x that a kernel works on, with its dimensions in the kernel's order."""
+    return x if window is None and order is None else in_order(part(x, window), order)
+
+
+def splice(whole: Tensor, inside: Tensor, window: Window) -> Tensor:
+    """A new tensor, laid out as a kernel's result would be, with `inside` in the window.
+
+    Not `slice_scatter`, which is wrong if the tensor or its gradient overlaps itself in memory.
+    """
+    if window is None:
+        return inside
+    order = memory_order(torch.empty_like(whole) if may_overlap(whole) else whole)
+    before, after = (part(whole, side) for side in _sides(whole, window))
+    pieces, dim = [in_order(x, order) for x in (before, inside, after)], window[0] % whole.dim()
+    return from_order(torch.cat(pieces, dim if order is None else order.index(dim)), order)
+
+
+def copy_outside(source: Tensor, target: Tensor, window: Span) -> None:
+    for side in _sides(source, window):
+        if side[2]:
+            target.narrow(*side).copy_(source.narrow(*side))
+
+
+def _sides(x: Tensor, window: Span) -> tuple[Span, Span]:
+    dim, start, length = window
+    return (dim, 0, start), (dim, start + length, x.size(dim) - start - length)

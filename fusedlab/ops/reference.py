@@ -1,10 +1,13 @@
 """The back end in plain torch. It runs on any device, and defines what the kernels must compute.
 
-All back ends share one contract. Operands have one shape and any strides, `target` may be `source`,
-and elements are numbered in row-major order. In "backward", `source` is the incoming gradient.
-Where a rule saves bits, "forward" writes them to `saved`: bit j of byte i is element 8i + j's.
-A dropped element's bit is clear, unless backward draws the mask again: then it may be either.
-A `seed` of None keeps everything. With `channels`, those strides pick an element's random number.
+All back ends share one contract:
+
+1. Operands have one shape and any strides, and `target` may be `source`. In "backward", `source`
+   is the incoming gradient.
+2. Elements are numbered in row-major order, and element i gets the seed's i-th random number.
+   With `channels`, those strides pick the number instead. A `seed` of None keeps everything.
+3. Where a rule saves bits, "forward" writes them to `saved`: bit j of byte i is element 8i + j's.
+4. A dropped element's bit is clear. If backward draws the mask again, it may have either value.
 """
 
 import math
@@ -14,10 +17,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedlab.ops.backends import warn_of_no_kernel
 from fusedlab.ops.internals import is_exporting
 from fusedlab.ops.philox import random_words
-from fusedlab.ops.recipe import Recipe
+from fusedlab.ops.spec import Spec
 
 
 def run(
@@ -27,45 +29,40 @@ def run(
     saved: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
-    recipe: Recipe,
+    spec: Spec,
 ) -> None:
     if direction == "backward" and saved is not None:
-        target.copy_(gradient(source, saved, seed, channels, recipe))
+        target.copy_(gradient(source, saved, seed, channels, spec))
         return
-    warn_of_no_kernel(source)
     x = _widen(source)
-    rule, (a, b) = recipe.rule, _arguments(recipe, x)
-    keep = keep_mask(x, seed, channels, recipe)
+    rule, (a, b) = spec.rule, _arguments(spec, x)
+    keep = keep_mask(x, seed, channels, spec)
     if saved is not None and rule.bit is not None:
         saved.copy_(_pack(rule.bit(x, a, b) & keep))
-    target.copy_(torch.where(keep, rule.value(x, a, b) * recipe.scale, 0.0))
+    target.copy_(torch.where(keep, rule.value(x, a, b) * spec.scale, 0.0))
 
 
 def gradient(
-    grad: Tensor, saved: Tensor, seed: Tensor | None, channels: list[int] | None, recipe: Recipe
+    grad: Tensor, saved: Tensor, seed: Tensor | None, channels: list[int] | None, spec: Spec
 ) -> Tensor:
     """The input's gradient, in ops that can be differentiated once more."""
-    g = _widen(grad) * recipe.scale
-    saved = (
-        _unpack(saved, g.shape) if recipe.rule.saves == "bit" else _widen(saved) * recipe.unscale
-    )
-    result = recipe.rule.gradient(g, saved, *_arguments(recipe, g))
-    return torch.where(keep_mask(g, seed, channels, recipe), result, 0.0).to(grad.dtype)
+    g = _widen(grad) * spec.scale
+    saved = _unpack(saved, g.shape) if spec.rule.saves == "bit" else _widen(saved) * spec.unscale
+    result = spec.rule.gradient(g, saved, *_arguments(spec, g))
+    return torch.where(keep_mask(g, seed, channels, spec), result, 0.0).to(grad.dtype)
 
 
-def keep_mask(
-    like: Tensor, seed: Tensor | None, channels: list[int] | None, recipe: Recipe
-) -> Tensor:
+def keep_mask(like: Tensor, seed: Tensor | None, channels: list[int] | None, spec: Spec) -> Tensor:
     """True where dropout keeps an element; broadcasts against `like`."""
     if seed is None:
         return torch.ones((), dtype=torch.bool, device=like.device)
     if channels is None:
-        return (draws(like.numel(), seed) >= recipe.threshold).reshape(like.shape)
+        return (draws(like.numel(), seed) >= spec.threshold).reshape(like.shape)
     # A stride of 0 marks a dimension that shares its channel's number.
     shape = [size if stride else 1 for size, stride in zip(like.shape, channels, strict=True)]
     count = math.prod(shape)
     numbers = torch.arange(count, device=like.device).as_strided(shape, channels)
-    return (draws(count, seed) >= recipe.threshold)[numbers]
+    return (draws(count, seed) >= spec.threshold)[numbers]
 
 
 def draws(count: int, seed: Tensor) -> Tensor:
@@ -81,8 +78,8 @@ def _widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def _arguments(recipe: Recipe, like: Tensor) -> tuple[Tensor, Tensor]:
-    a, b = (torch.full((), v, dtype=like.dtype, device=like.device) for v in (recipe.a, recipe.b))
+def _arguments(spec: Spec, like: Tensor) -> tuple[Tensor, Tensor]:
+    a, b = (torch.full((), v, dtype=like.dtype, device=like.device) for v in (spec.a, spec.b))
     return a, b
 
 

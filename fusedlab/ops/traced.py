@@ -1,50 +1,51 @@
-"""The paths for compilers, tracers and transforms, which cannot follow a kernel's write."""
+"""The paths for compilers, tracers and transforms, which cannot follow a kernel's write.
+
+1. Under `torch.compile`, in place means an out-of-place call and then a `copy_`. A compiled
+   `mark_dirty` on a graph input gives a wrong gradient.
+2. Tracers and transforms get built-in ops alone, with the mask that the kernels would draw.
+"""
 
 import torch
 from torch import Tensor
 
-from fusedlab.ops import dispatch, internals, reference
-from fusedlab.ops.eager import FusedActDropout, compute
-from fusedlab.ops.layout import channel_strides, from_order, in_order, memory_order
-from fusedlab.ops.recipe import make_recipe
-from fusedlab.ops.request import Request, part, splice
+from fusedlab.ops import internals, launch, reference
+from fusedlab.ops.function import FusedActDropout
+from fusedlab.ops.layout import channel_strides, from_order, in_order, memory_order, part, splice
+from fusedlab.ops.spec import Spec, make_spec
 
-_COPY = Request(make_recipe("identity", 0.0), inplace=False)
-
-
-def for_compiler(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
-    """A compiled mark_dirty on a graph input gives a wrong gradient; a compiled copy_ does not."""
-    if not request.inplace:
-        return FusedActDropout.apply(x, None, seed, request)
-    spare = None
-    if request.recipe.rule.saves == "input" and x.requires_grad and torch.is_grad_enabled():
-        # Inductor would drop a clone, and save x itself.
-        spare, _ = compute(part(x, request.window).detach(), None, None, _COPY, dispatch.route(x))
-    unwritten = Request(request.recipe, False, request.channelwise, request.window)
-    return x.copy_(FusedActDropout.apply(x, spare, seed, unwritten))
+_COPY = make_spec("identity", 0.0)
 
 
-def in_plain_ops(x: Tensor, request: Request, seed: Tensor | None) -> Tensor:
-    """The same result from built-in ops alone, which every tracer and transform understands."""
-    recipe, inside = request.recipe, part(x, request.window)
+def for_compiler(x: Tensor, spec: Spec, seed: Tensor | None) -> Tensor:
+    if not spec.inplace:
+        return FusedActDropout.apply(x, None, seed, spec)
+    input_copy = None
+    if spec.rule.saves == "input" and x.requires_grad and torch.is_grad_enabled():
+        # Copy with our own operator. Inductor would optimise a clone away, and save x itself.
+        input_copy, _ = launch.forward(part(x, spec.window).detach(), None, None, _COPY, None)
+    return x.copy_(FusedActDropout.apply(x, input_copy, seed, spec.out_of_place()))
+
+
+def in_builtin_ops(x: Tensor, spec: Spec, seed: Tensor | None) -> Tensor:
+    inside = part(x, spec.window)
     # Inside vmap, a tensor does not show that it requires grad.
     records = torch.is_grad_enabled() and (x.requires_grad or internals.is_transformed())
-    saves_output_anyway = recipe.rule.saves == "output" and request.window is None
-    if request.inplace and seed is None and (saves_output_anyway or not records):
-        recipe.stock_activation(inside, inplace=True)
+    saves_output_anyway = spec.rule.saves == "output" and spec.window is None
+    if spec.inplace and seed is None and (saves_output_anyway or not records):
+        spec.stock_activation(inside, inplace=True)
         return x
-    # Some stock activations save their input, which the write below would spoil. A trace that
-    # records nothing now may be trained later.
-    y = recipe.stock_activation(inside.clone() if request.inplace else inside)
+    # Some stock activations save their input, which we overwrite below. Clone it even if nothing
+    # is recorded now, since a trace may be trained later.
+    y = spec.stock_activation(inside.clone() if spec.inplace else inside)
     if seed is not None:
         order = memory_order(y)
-        channels = channel_strides(y.shape, order) if request.channelwise else None
+        channels = channel_strides(y.shape, order) if spec.channelwise else None
         y = in_order(y, order)
-        keep = reference.keep_mask(y, seed, channels, recipe)
-        y = from_order(torch.where(keep, y * recipe.scale, 0.0), order)
-    elif records and recipe.rule.saves == "bit" and not (request.inplace or request.window):
+        keep = reference.keep_mask(y, seed, channels, spec)
+        y = from_order(torch.where(keep, y * spec.scale, 0.0), order)
+    elif records and spec.rule.saves == "bit" and not spec.inplace and spec.window is None:
         y = y.clone()  # the caller may overwrite our output, but stock ReLU has saved its own
-    if not request.inplace:
-        return splice(x, y, request.window)
+    if not spec.inplace:
+        return splice(x, y, spec.window)
     inside.copy_(y)
     return x

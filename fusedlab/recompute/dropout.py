@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from fusedlab.ops.apply import apply
 from fusedlab.ops.backends import backend_for
-from fusedlab.ops.checks import DTYPES
-from fusedlab.ops.recipe import make_recipe
-from fusedlab.ops.request import Request
+from fusedlab.ops.dispatch import apply
+from fusedlab.ops.spec import DTYPES, make_spec
 from fusedlab.recompute.steps import View, view_of
 
 _SELU_LIMIT = 1.7580993408473766  # minus the value to which alpha dropout sets what it drops
@@ -33,7 +31,7 @@ def dropped(x: Tensor, seed: Tensor, p: float, inplace: bool = False) -> Tensor:
     """Dropout on our kernel. The same seed and the same strides give the same mask."""
     if has_torch_function_unary(x):
         return handle_torch_function(dropped, (x,), x, seed, p, inplace)
-    return apply(x, Request(make_recipe("identity", p), inplace), seed)
+    return apply(x, make_spec("identity", p, inplace=inplace), seed)
 
 
 def dropout_noise(seed: Tensor, view: View, dtype: torch.dtype, p: float, scaled: bool) -> Tensor:

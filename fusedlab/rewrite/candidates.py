@@ -8,7 +8,7 @@ from torch import nn
 
 from fusedlab.nn import ActDropout, PartialActivation
 from fusedlab.ops.activations import ACTIVATIONS
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 from fusedlab.rewrite import forwards
 from fusedlab.rewrite.modules import Absorbed
 
@@ -89,7 +89,7 @@ def objection(site: Site) -> str | None:
         return f"{site.name} has been given a forward of its own"
     if not site.is_dropout:
         try:
-            make_recipe(module, 0.0)
+            make_spec(module, 0.0)
         except ValueError as error:
             return str(error)
     return None

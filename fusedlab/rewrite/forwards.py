@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from fusedlab.functional import act_dropout
 from fusedlab.ops.backends import lacks_kernel
-from fusedlab.ops.checks import DTYPES, write_refusal
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.dispatch import why_not_writable
+from fusedlab.ops.layout import is_dense
+from fusedlab.ops.spec import DTYPES, make_spec
 
 
 def dropout(module: Any, input: Tensor) -> Tensor:
@@ -36,14 +37,15 @@ def activation(module: Any, is_overwritten: bool, input: Tensor) -> Tensor:
 
 
 def needs_one_bit(activation: nn.Module) -> bool:
-    return make_recipe(activation, 0.0).rule.saves == "bit"
+    return make_spec(activation, 0.0).rule.saves == "bit"
 
 
 def _suits_kernel(x: Tensor, inplace: bool) -> bool:
-    """Whatever does not goes to PyTorch's own op, to get its result or its error."""
-    is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-    if not is_dense or x.dtype not in DTYPES or hasattr(x, "__tensor_flatten__"):  # as DTensor has
+    """Any other input goes to PyTorch's own op, which gives the usual result or error."""
+    if not (isinstance(x, Tensor) and is_dense(x) and x.dtype in DTYPES):
+        return False
+    if hasattr(x, "__tensor_flatten__"):  # a subclass that wraps other tensors, such as DTensor
         return False
     if torch.jit.is_tracing():  # a trace with a Python op in it cannot be saved
         return False
-    return not lacks_kernel(x) and not (inplace and write_refusal(x))
+    return not lacks_kernel(x) and not (inplace and why_not_writable(x))

@@ -3,12 +3,12 @@
 In such a model the activation does its dropout's work too, and the two belong together.
 """
 
-import torch
 from torch import Tensor, nn
 
 from fusedlab import functional
 from fusedlab.nn import ActDropout
-from fusedlab.ops.checks import write_refusal
+from fusedlab.ops.dispatch import why_not_writable
+from fusedlab.ops.layout import is_dense
 
 
 class Absorbed(nn.Module):
@@ -53,11 +53,9 @@ class FusedActivation(ActDropout):
 
     def forward(self, input: Tensor) -> Tensor:
         # A hook that was added since may hand us a view that must not be written.
-        is_dense = (
-            isinstance(input, Tensor) and input.layout == torch.strided and not input.is_nested
-        )
-        inplace = self.inplace and is_dense and write_refusal(input) is None
-        is_unbatched = is_dense and input.dim() == self.dropout.unbatched_dims
+        dense = isinstance(input, Tensor) and is_dense(input)
+        inplace = self.inplace and dense and why_not_writable(input) is None
+        is_unbatched = dense and input.dim() == self.dropout.unbatched_dims
         output = functional.act_dropout(
             input.unsqueeze(0) if is_unbatched else input,
             self.activation,

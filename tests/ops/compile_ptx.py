@@ -11,7 +11,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from fusedlab.ops.cuda import launch
 from fusedlab.ops.layout import channel_strides, in_order, memory_order
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 
 TYPES = [
     ("relu", torch.bfloat16, 90),
@@ -56,13 +56,13 @@ def compiled_step(capability, name, dtype, cut, channelwise):
 
     triton.JITFunction.run = stand_in
     x = cut(torch.empty(4, 32, 16, 16, dtype=dtype))
-    recipe, seed, order = make_recipe(name, 0.1), torch.tensor(1), memory_order(x)
+    spec, seed, order = make_spec(name, 0.1), torch.tensor(1), memory_order(x)
     channels = channel_strides(x.shape, order) if channelwise else None
     x = in_order(x, order)
-    bits = torch.empty(x.numel() // 8, dtype=torch.uint8) if recipe.rule.saves == "bit" else None
-    launch.run("forward", x, x, bits, seed, channels, recipe)
-    result, seed = torch.empty(x.shape, dtype=dtype), seed if recipe.rule.redraws else None
-    launch.run("backward", x, result, x if bits is None else bits, seed, channels, recipe)
+    bits = torch.empty(x.numel() // 8, dtype=torch.uint8) if spec.rule.saves == "bit" else None
+    launch.run("forward", x, x, bits, seed, channels, spec)
+    result, seed = torch.empty(x.shape, dtype=dtype), seed if spec.rule.redraws else None
+    launch.run("backward", x, result, x if bits is None else bits, seed, channels, spec)
     return found
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from fusedlab import use_backend
-from fusedlab.ops.apply import apply
-from fusedlab.ops.recipe import make_recipe
-from fusedlab.ops.request import Request
+from fusedlab.ops.dispatch import apply
+from fusedlab.ops.spec import make_spec
 
 MODULES = {
     "identity": nn.Identity(),
@@ -45,8 +44,8 @@ BACKENDS = [
 
 
 def fused(x, activation, p, *, seed=7, inplace=False, channelwise=False, save="auto"):
-    request = Request(make_recipe(activation, p, save), inplace, channelwise)
-    return apply(x, request, torch.tensor(seed, device=x.device) if p else None)
+    spec = make_spec(activation, p, save, inplace, channelwise)
+    return apply(x, spec, torch.tensor(seed, device=x.device) if p else None)
 
 
 def mask_like(x, p, *, seed=7, channelwise=False):

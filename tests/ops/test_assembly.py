@@ -7,11 +7,10 @@ import re
 import pytest
 import torch
 
-from fusedlab.ops import shortcut
 from fusedlab.ops.cpu import build, launch
 from fusedlab.ops.cpu.simd import I64, LANES
 from fusedlab.ops.cpu.step import Step
-from fusedlab.ops.recipe import RULES
+from fusedlab.ops.spec import RULES
 from tests.ops.assembly import PROCESSORS, loop_of, scalar_work
 from tests.ops.oracle import MODULES, fused, mask_like, stock
 
@@ -60,7 +59,6 @@ def test_code_tuned_for_another_processor_gives_the_same_result(monkeypatch, fea
     monkeypatch.setattr(build, "cached", lambda decorator, function, _: decorator()(function))
     monkeypatch.setattr(launch, "kernel", functools.cache(build.kernel.__wrapped__))
     monkeypatch.setattr(launch, "_contiguous_job", launch._contiguous_job.__wrapped__)
-    monkeypatch.setattr(shortcut, "_plan", shortcut._plan.__wrapped__)
     x, grad = torch.randn(3, 7, 19, requires_grad=True), torch.randn(3, 7, 19)
     activation = MODULES["leaky_relu"]
     y = fused(x, activation, 0.3, channelwise=channelwise)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fusedlab import backend_for, estimate, explain, measure, use_backend
 from fusedlab.functional import relu_dropout
-from fusedlab.ops import backends, shortcut
+from fusedlab.ops import backends
 from tests.ops.oracle import DTYPES, needs_triton, no_gpu
 
 pytestmark = pytest.mark.filterwarnings("error:fusedlab")
@@ -20,10 +20,8 @@ def kernels_of_the_cpu(monkeypatch):
     """Let the CPU stand in for a device that has never been used, and has the given kernels."""
     monkeypatch.setattr(backends, "_warned", set())
     backends.choose.cache_clear()
-    shortcut._plan.cache_clear()
     yield lambda name: monkeypatch.setattr(backends, "_NATIVE", {"cpu": name} if name else {})
     backends.choose.cache_clear()
-    shortcut._plan.cache_clear()
 
 
 def warnings_of_two_steps():
@@ -53,6 +51,17 @@ def test_the_warning_names_a_missing_package(kernels_of_the_cpu, monkeypatch):
     assert "No module named 'not_installed'" in message
 
 
+def test_a_forced_back_end_runs_in_both_directions(monkeypatch):
+    calls, run = [], backends.run
+    monkeypatch.setattr(backends, "run", lambda *call: (calls.append(call[:2]), run(*call)))
+    x = torch.ones(200, requires_grad=True)
+    relu_dropout(x)
+    with use_backend("reference"):
+        y = relu_dropout(x)
+    y.backward(torch.ones(200))
+    assert calls == [("numba", "forward"), ("reference", "forward"), ("reference", "backward")]
+
+
 def test_no_warning_where_the_reference_was_asked_for_or_nothing_runs(kernels_of_the_cpu):
     kernels_of_the_cpu(None)
     with use_backend("reference"):
@@ -79,7 +88,7 @@ class TestFirstUse:
         assert torch.equal(state, torch.get_rng_state())
 
     @pytest.mark.parametrize("tool", [estimate, explain, measure])
-    def test_a_tool_that_follows_threads_does_not_spoil_the_check(self, tool):
+    def test_a_tool_that_follows_threads_does_not_disturb_the_check(self, tool):
         chosen = []
         tool(lambda: chosen.append(backend_for(torch.ones(1))))
         assert chosen == ["triton"]
@@ -136,4 +145,4 @@ class TestFirstUse:
         monkeypatch.setenv("TRITON_INTERPRET", "0")
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        assert (launch.obstacle(torch.device("cuda", 0), torch.float32) is None) == accepted
+        assert (launch.why_unavailable(torch.device("cuda", 0), torch.float32) is None) == accepted

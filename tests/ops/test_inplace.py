@@ -20,7 +20,7 @@ def activations(*shape, device="cpu"):
 def test_what_is_saved(device, name, save):
     _, x = activations(8000, device=device)
     y = act_dropout(x, name, 0.5, inplace=True, save=save)
-    saved = [t for t in (*y.grad_fn.saved_tensors, *y.grad_fn.notes) if torch.is_tensor(t)]
+    saved = [t for t in (*y.grad_fn.saved_tensors, *vars(y.grad_fn).values()) if torch.is_tensor(t)]
     extra = sum(t.nbytes for t in saved if t.data_ptr() != y.data_ptr())
     bits, seed, copy = 1000, 8, 32000
     if save == "output":

@@ -45,7 +45,7 @@ class Without:
         return Without(found, self.name) if isinstance(found, type(torch)) else found
 
 
-APIS = private_names(TREES[Path(internals.__file__)]) - {"_C"} | {"unwrap_if_dead"}
+APIS = private_names(TREES[Path(internals.__file__)]) - {"_C"}
 
 
 @pytest.fixture(params=sorted(APIS))

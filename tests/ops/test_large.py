@@ -11,19 +11,19 @@ from fusedlab.ops.cpu import launch, pages
 from fusedlab.ops.cpu.draws import ERA
 from fusedlab.ops.cpu.walk import walker
 from fusedlab.ops.philox import random_words
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 
 
 @pytest.mark.parametrize("first", [ERA - 192, 3 * ERA - 64])
 def test_the_mask_is_philoxs_where_the_counters_lower_word_overflows(first):
-    x, seed, recipe = torch.ones(512), torch.tensor(2**40 + 7), make_recipe("identity", 0.5)
-    job = launch._contiguous_job("forward", recipe, x.dtype, "element")
+    x, seed, spec = torch.ones(512), torch.tensor(2**40 + 7), make_spec("identity", 0.5)
+    job = launch._contiguous_job("forward", spec, x.dtype, "element")
     start = x.data_ptr() - first * x.itemsize  # where element 0 would lie
     walker().ctypes(first, first + len(x), job.address, start, start, 0, seed.data_ptr())
     counters = range(first // 8, (first + len(x)) // 8)
     words = [word for counter in counters for word in random_words(counter, seed.item())]
     draws = torch.tensor([half for word in words for half in (word & 0xFFFF, word >> 16)])
-    assert torch.equal(x != 0, draws >= recipe.threshold)
+    assert torch.equal(x != 0, draws >= spec.threshold)
 
 
 def wants_huge_pages(x):

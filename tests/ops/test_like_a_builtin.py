@@ -195,9 +195,9 @@ def test_symbolic_trace_sees_one_call():
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_deepcopy_and_pickle(clone):
     model, x = network(), torch.randn(4, 8)
-    twin = clone(model)
-    assert repr(twin) == repr(model)
-    assert_close(step(twin, twin, x), step(model, model, x))
+    copied = clone(model)
+    assert repr(copied) == repr(model)
+    assert_close(step(copied, copied, x), step(model, model, x))
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from fusedlab import use_backend
 from fusedlab.ops.activations import ACTIVATIONS
-from fusedlab.ops.recipe import make_recipe
+from fusedlab.ops.spec import make_spec
 from tests.ops.oracle import (
     BACKENDS,
     DTYPES,
@@ -49,7 +49,7 @@ def test_every_activation_and_dtype(backend, device, dtype, name, save):
     rtol, atol = (eps, 1e-6) if dtype.itemsize == 2 else (16 * eps, 16 * eps)
     assert y.dtype == x.grad.dtype == dtype
     assert_close(y.double(), want_y, rtol=rtol, atol=atol)
-    if make_recipe(name, 0.25).rule.saves == "output":
+    if make_spec(name, 0.25).rule.saves == "output":
         atol = max(atol, 2 * eps * grad.abs().max().item() / 0.75)  # the saved output was rounded
     assert_close(x.grad.double(), want_grad, rtol=rtol, atol=4 * atol if rtol > eps else atol)
 

@@ -19,7 +19,7 @@ from fusedlab.ops.cpu.draws import BATCH, DrawsAhead, draw
 from fusedlab.ops.cpu.job import FIELDS
 from fusedlab.ops.cpu.simd import F64, I64, LANES
 from fusedlab.ops.cpu.step import Step
-from fusedlab.ops.recipe import RULES
+from fusedlab.ops.spec import RULES
 
 _in_use: list[object] = []  # callers hold only addresses, so compiled code is never let go
 

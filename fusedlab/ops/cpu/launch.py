@@ -1,7 +1,7 @@
 """Describe a call as a job of addresses and numbers, and run it."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 import numba
@@ -14,10 +14,10 @@ from fusedlab.ops.cpu.build import features, kernel
 from fusedlab.ops.cpu.draws import BATCH
 from fusedlab.ops.cpu.job import Job
 from fusedlab.ops.layout import channel_count, runs
-from fusedlab.ops.recipe import Recipe
+from fusedlab.ops.spec import Spec
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return "it needs a CPU tensor"
     if numba.config.DISABLE_JIT:
@@ -35,32 +35,18 @@ def run(
     saved: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
-    recipe: Recipe,
+    spec: Spec,
 ) -> None:
     noise = "none" if seed is None else "element" if channels is None else "channel"
-    job = _contiguous_job(direction, recipe, source.dtype, noise)
+    job = _contiguous_job(direction, spec, source.dtype, noise)
     if channels is not None or not (
         source.is_contiguous()
         and (target is source or target.is_contiguous())
         and (saved is None or saved.is_contiguous())
     ):
-        if saved is not None and recipe.rule.saves == "bit":
+        if saved is not None and spec.rule.saves == "bit":
             saved = saved.contiguous()
         job = _strided_job(job, source, target, saved, seed, channels)
-    _start(job, source, target, saved, seed)
-
-
-def prepared(
-    recipe: Recipe, dtype: torch.dtype, direction: str, *, draws: bool
-) -> Callable[..., None]:
-    """`run` for contiguous tensors, as a function of the source, target, saved tensor and seed."""
-    job = _contiguous_job(direction, recipe, dtype, "element" if draws else "none")
-    return lambda source, target, saved, seed: _start(job, source, target, saved, seed)
-
-
-def _start(
-    job: Job, source: Tensor, target: Tensor, saved: Tensor | None, seed: Tensor | None
-) -> None:
     if target is not source and target.nbytes >= pages.FRESH_BYTES:
         pages.prefer_huge(target)
     saved_at = 0 if saved is None else saved.data_ptr()
@@ -88,18 +74,18 @@ def _strided_job(
 
 
 @functools.lru_cache(maxsize=256)
-def _contiguous_job(direction: str, recipe: Recipe, dtype: torch.dtype, noise: str) -> Job:
-    noise = noise if recipe.threshold else "none"  # p is so small that it rounds to 0
+def _contiguous_job(direction: str, spec: Spec, dtype: torch.dtype, noise: str) -> Job:
+    noise = noise if spec.threshold else "none"  # p is so small that it rounds to 0
     return Job(
-        kernel=kernel(direction, recipe.rule_name, dtype, noise).address,
+        kernel=kernel(direction, spec.rule_name, dtype, noise).address,
         item_size=dtype.itemsize,
-        saves_bits=recipe.rule.saves == "bit",
+        saves_bits=spec.rule.saves == "bit",
         is_forward=direction == "forward",
-        threshold=recipe.threshold,
-        scale=recipe.scale,
-        unscale=recipe.unscale,
-        a=recipe.a,
-        b=recipe.b,
+        threshold=spec.threshold,
+        scale=spec.scale,
+        unscale=spec.unscale,
+        a=spec.a,
+        b=spec.b,
     )
 
 

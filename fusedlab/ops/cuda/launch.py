@@ -1,7 +1,6 @@
 """Launch the Triton kernels on the tensor's device and its current stream, with no host sync."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,12 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedlab.ops import first_use, primitives
+from fusedlab.ops import primitives
 from fusedlab.ops.cuda import maths
 from fusedlab.ops.cuda.kernels import backward_kernel, channel_kernel, forward_kernel
 from fusedlab.ops.cuda.places import Place, place
 from fusedlab.ops.layout import channel_count
-from fusedlab.ops.recipe import Recipe
+from fusedlab.ops.spec import Spec
 
 ROWS = 256
 BLOCK = 8 * ROWS
@@ -23,7 +22,7 @@ NARROW = 2**31 - BLOCK  # below this, indices have 32 bits, as a GPU's integer u
 _CONTIGUOUS = (triton.language.constexpr(True), 1)
 
 
-def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
     if triton.knobs.runtime.interpret:
         return None
     if device.type != "cuda" or not torch.cuda.is_available():
@@ -33,13 +32,6 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return None
 
 
-def first_use_failure(device: torch.device, dtype: torch.dtype) -> str | None:
-    """Also finds a missing C compiler, which Triton needs to build its launcher."""
-    if torch.cuda.is_available() and torch.cuda.is_current_stream_capturing():
-        return None  # the check waits for the device, which would spoil a CUDA graph's capture
-    return first_use.failure(sys.modules[__name__], device, dtype)
-
-
 def run(
     direction: str,
     source: Tensor,
@@ -47,9 +39,9 @@ def run(
     saved: Tensor | None,
     seed: Tensor | None,
     channels: list[int] | None,
-    recipe: Recipe,
+    spec: Spec,
 ) -> None:
-    rule, count = recipe.rule, source.numel()
+    rule, count = spec.rule, source.numel()
     reach = max(_reach(x) for x in (source, target, saved) if x is not None)
     bits = 32 if max(count, reach) < NARROW else 64
     written = (
@@ -61,14 +53,14 @@ def run(
         if seed is not None and channels is not None:
             channel_place = _place(source.shape, tuple(channels), bits)
             noise = source.new_empty(channel_count(source.shape, channels), dtype=torch.int8)
-            _launch(channel_kernel, len(noise), bits, noise, seed, len(noise), recipe.threshold)
-        dropout = (noise, channel_place, count, recipe.threshold, recipe.scale)
+            _launch(channel_kernel, len(noise), bits, noise, seed, len(noise), spec.threshold)
+        dropout = (noise, channel_place, count, spec.threshold, spec.scale)
         if direction == "forward":
-            activation = (recipe.a, recipe.b, _jit(rule.value), rule.bit and _jit(rule.bit))
+            activation = (spec.a, spec.b, _jit(rule.value), rule.bit and _jit(rule.bit))
             _launch(forward_kernel, count, bits, *operands, saved, *dropout, *activation)
         elif saved is not None:
             held = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved, bits)
-            gradient = (recipe.unscale, recipe.a, recipe.b, _jit(rule.gradient))
+            gradient = (spec.unscale, spec.a, spec.b, _jit(rule.gradient))
             _launch(backward_kernel, count, bits, *operands, *held, *dropout, *gradient)
 
 

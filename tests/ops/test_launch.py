@@ -1,4 +1,4 @@
-"""Whatever reaches the kernels' door, the result is right or there is a clear error."""
+"""Whatever tensor is on its way to a kernel, the result is right or there is a clear error."""
 
 import pytest
 import torch
@@ -10,7 +10,6 @@ from torch.testing import assert_close
 
 from fusedlab import use_backend
 from fusedlab.functional import act_dropout, relu_dropout
-from fusedlab.ops.recipe import make_recipe
 from tests.ops.oracle import BACKENDS, KERNELS, MODULES, ONE_OF_EACH_KIND, fused, mask_like, stock
 
 
@@ -153,6 +152,12 @@ def test_a_sparse_gradient():
     assert_close(table.grad, y.detach() * torch.tensor([[0], [1], [0], [1], [0]]))
 
 
+def test_a_gradient_does_not_inherit_the_odd_stride_of_a_dimension_of_size_one():
+    x, incoming = torch.ones(4, 8, 1, 1, requires_grad=True), torch.ones(4, 1, 1, 8)
+    (grad,) = torch.autograd.grad(relu_dropout(x), x, incoming.permute(0, 3, 1, 2))
+    assert grad.stride() == x.stride()
+
+
 def test_autograd_can_still_add_to_a_gradient_in_place():
     x, addresses = torch.randn(1000, requires_grad=True) * 1, []
     x.register_hook(lambda grad: addresses.append(grad.data_ptr()))
@@ -173,7 +178,7 @@ def test_autograd_can_still_add_to_a_gradient_in_place():
     ],
     ids=["short target", "narrow target", "freed target", "short bits", "narrow seed"],
 )
-def test_the_registered_operator_trusts_nothing(wrong):
+def test_the_registered_operator_checks_every_tensor(wrong):
     operands = {
         "source": torch.ones(64),
         "target": torch.ones(64),
@@ -182,4 +187,6 @@ def test_the_registered_operator_trusts_nothing(wrong):
     }
     source, target, bits, seed = (operands | wrong).values()
     with pytest.raises(RuntimeError, match="the fused op"):
-        torch.ops.fusedlab.forward(source, target, [bits], seed, None, *make_recipe("relu", 0.5))
+        torch.ops.fusedlab.forward(
+            source, target, [bits], seed, None, "relu", "relu", 0.0, 0.0, 0.5
+        )

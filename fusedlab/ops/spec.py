@@ -1,4 +1,4 @@
-"""A caller's arguments, checked and boiled down to the plain values that a kernel needs."""
+"""Check a caller's arguments, and turn them into the plain values that describe the call."""
 
 import functools
 from typing import NamedTuple
@@ -7,20 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from fusedlab.ops.activations import ACTIVATIONS, Rule
+from fusedlab.ops.layout import Window
 
+DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 RULES = {name: row.rule for name, row in ACTIVATIONS.items()} | {
     f"{name}_output": row.output_rule for name, row in ACTIVATIONS.items() if row.output_rule
 }
 
 
-class Recipe(NamedTuple):
+class Spec(NamedTuple):
     """One activation followed by one dropout."""
 
-    activation: str
-    rule_name: str
-    a: float
+    activation: str  # a key of ACTIVATIONS
+    rule_name: str  # a key of RULES
+    a: float  # the activation's two arguments
     b: float
     p: float
+    inplace: bool = False
+    channelwise: bool = False
+    window: Window = None
 
     @property
     def rule(self) -> Rule:
@@ -33,7 +38,7 @@ class Recipe(NamedTuple):
     @property
     def unscale(self) -> float:
         """Turns a saved output back into the activation's value."""
-        rule = RULES[self.rule_name]
+        rule = self.rule
         # A rule that reads the mask off the output needs its sign alone, and must not underflow.
         return 1.0 - self.p if rule.saves == "output" and rule.redraws else 1.0
 
@@ -42,27 +47,49 @@ class Recipe(NamedTuple):
         """An element is kept when its 16 random bits are at least this."""
         return round(self.p * 65536)
 
+    def out_of_place(self) -> "Spec":
+        fields = (self.activation, self.rule_name, self.a, self.b, self.p)
+        return Spec(*fields, False, self.channelwise, self.window)
+
     def stock_activation(self, x: Tensor, inplace: bool = False) -> Tensor:
         y = ACTIVATIONS[self.activation].stock(x, self.a, self.b, inplace)
         return x.copy_(y) if inplace and y is not x else y
 
 
-def activation_name(module: nn.Module) -> str | None:
-    """The table's name for a module. A subclass has none, as it may compute anything."""
-    for name, row in ACTIVATIONS.items():
-        if type(module) is row.module and (row.matches is None or row.matches(module)):
-            return name
-    return None
+def check_tensor(x: Tensor) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input must be a tensor, but got {type(x).__name__}")
+    if x.dtype not in DTYPES:
+        raise TypeError(
+            "input must be a floating point tensor (float16, bfloat16, float32 or float64), "
+            f"but got {x.dtype}"
+        )
 
 
-def make_recipe(activation: str | nn.Module, p: float, save: str = "auto") -> Recipe:
+def make_spec(
+    activation: str | nn.Module,
+    p: float,
+    save: str = "auto",
+    inplace: bool = False,
+    channelwise: bool = False,
+    window: Window = None,
+) -> Spec:
     """Raise TypeError or ValueError unless the arguments describe an op that we have."""
-    is_plain = type(activation) is str and type(p) is float and type(save) is str
-    make = _remembered if is_plain and not torch.compiler.is_compiling() else _checked
-    return make(activation, p, save)
+    # The cache needs constants: a module can change, and a window may have symbolic sizes.
+    is_constant = type(activation) is str and type(p) is float and type(save) is str
+    can_cache = is_constant and window is None and not torch.compiler.is_compiling()
+    make = _make_spec_cached if can_cache else _make_spec
+    return make(activation, p, save, bool(inplace), bool(channelwise), window)
 
 
-def _checked(activation: str | nn.Module, p: float, save: str) -> Recipe:
+def _make_spec(
+    activation: str | nn.Module,
+    p: float,
+    save: str,
+    inplace: bool,
+    channelwise: bool,
+    window: Window,
+) -> Spec:
     if isinstance(p, (bool, str)) or p is None:
         raise TypeError(f"dropout probability p must be a number, but got {p!r}")
     if not 0.0 <= p <= 1.0:
@@ -86,10 +113,10 @@ def _checked(activation: str | nn.Module, p: float, save: str) -> Recipe:
         a, b, p = (
             torch.fx.experimental.symbolic_shapes.guard_scalar(number) for number in (a, b, p)
         )
-    return Recipe(name, rule_name, a, b, float(p))
+    return Spec(name, rule_name, a, b, float(p), inplace, channelwise, window)
 
 
-_remembered = functools.lru_cache(maxsize=256)(_checked)
+_make_spec_cached = functools.lru_cache(maxsize=256)(_make_spec)
 
 
 def _resolve(activation: str | nn.Module) -> tuple[str, float, float]:
@@ -98,7 +125,7 @@ def _resolve(activation: str | nn.Module) -> tuple[str, float, float]:
             "activation must be a name such as 'relu' or a module such as nn.ReLU(), "
             f"but got {activation!r}"
         )
-    name = activation if isinstance(activation, str) else activation_name(activation)
+    name = activation if isinstance(activation, str) else _name_of(activation)
     if name is None or name not in ACTIVATIONS:
         raise ValueError(f"unknown activation {activation!r}; choose from {', '.join(ACTIVATIONS)}")
     row = ACTIVATIONS[name]
@@ -106,3 +133,11 @@ def _resolve(activation: str | nn.Module) -> tuple[str, float, float]:
         return name, row.defaults[0], row.defaults[1]
     a, b = row.arguments(activation)
     return name, float(a), float(b)
+
+
+def _name_of(module: nn.Module) -> str | None:
+    """The table's name for a module. A subclass has none, as it may compute anything."""
+    for name, row in ACTIVATIONS.items():
+        if type(module) is row.module and (row.matches is None or row.matches(module)):
+            return name
+    return None
