@@ -1,8 +1,9 @@
 """Every activation: its formulas, then its row in the table. No other file names one.
 
-A formula may use arithmetic, comparisons and the names in `primitives`. `a` and `b` are the
-activation's arguments, and `g` is the incoming gradient. Comparisons are written so that NaN takes
-the branch that it takes in PyTorch.
+1. A formula uses only arithmetic, comparisons and the functions of `primitives`, so that every
+   back end can run it. `a` and `b` are the activation's arguments, and `g` the incoming gradient.
+2. Comparisons are written so that NaN takes the branch that it takes in PyTorch.
+3. A gradient gets only what its rule saves: one bit, the output `y`, or the input `x`.
 """
 
 from collections.abc import Callable
@@ -35,12 +36,12 @@ class Rule:
     bit: Callable[..., Value] | None = None
     # Whether backward has to draw the mask again, because what is saved does not show it.
     redraws: bool = True
-    is_gate: bool = False  # the value is x where the bit is set, and else 0, so one mask does both
+    is_gate: bool = False  # the value is x where the bit is set, and 0 elsewhere
 
 
 @dataclass(frozen=True)
 class Activation:
-    """A row of the table. `stock` is PyTorch's own form, which serves in evaluation."""
+    """A row of the table. `stock` is PyTorch's own form, which is used in evaluation."""
 
     module: type[nn.Module]
     stock: Callable[[Tensor, float, float, bool], Tensor]

@@ -30,7 +30,7 @@ def one_round(words: Words, key: Words, index: int, multiply: Multiply) -> Words
 
 
 def _multiply(word: Value, factor: int) -> tuple[Value, Value]:
-    product = (word & LOW_32) * factor  # upper halves hold leftovers, which only this would notice
+    product = (word & LOW_32) * factor  # only here do the bits above the low 32 matter
     return product >> 32, product
 
 

@@ -1,16 +1,16 @@
-"""The vocabulary of the formulas in `activations.py`.
+"""The functions that a formula in `activations.py` may call.
 
-These are the torch meanings. The CPU and CUDA back ends `rebind` a formula to their own, so one
-formula serves all three.
+These versions work on tensors. The CPU and CUDA back ends have their own, and `rebind` a formula to
+them, so one formula serves all three.
 """
 
-from collections.abc import Callable, Mapping
-from types import FunctionType
+from collections.abc import Callable
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
-# A torch tensor, a SIMD vector or a Triton block, according to who runs the formula.
+# A torch tensor, a SIMD vector or a Triton block, depending on the back end.
 Value = Any
 
 where = torch.where
@@ -26,9 +26,12 @@ def normal_cdf(x: Value) -> Value:
     return 0.5 * torch.erfc(x * -(0.5**0.5))
 
 
-NAMES = ("where", "absolute", "signbit", "exp", "expm1", "sigmoid", "tanh", "normal_cdf")
+_NAMES = ("where", "absolute", "signbit", "exp", "expm1", "sigmoid", "tanh", "normal_cdf")
 
 
-def rebind(formula: Callable[..., Value], meanings: Mapping[str, Any]) -> Callable[..., Value]:
-    """Return a copy of `formula` that looks its global names up in `meanings` first."""
-    return FunctionType(formula.__code__, {**formula.__globals__, **meanings})
+def rebind(
+    formula: Callable[..., Value], versions: ModuleType, **other_globals: Any
+) -> Callable[..., Value]:
+    """Return a copy of `formula` that calls the primitives of the module `versions`."""
+    primitives = {name: getattr(versions, name) for name in _NAMES}
+    return FunctionType(formula.__code__, formula.__globals__ | primitives | other_globals)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fusedlab.ops.cpu import build, launch
+from fusedlab.ops.cpu.kernels import SimdStep
 from fusedlab.ops.cpu.simd import I64, LANES
-from fusedlab.ops.cpu.step import Step
 from fusedlab.ops.spec import RULES
 from tests.ops.assembly import PROCESSORS, loop_of, scalar_work
 from tests.ops.oracle import MODULES, fused, mask_like, stock
@@ -32,13 +32,13 @@ def test_no_step_is_scalarised(processor, direction):
 
 
 def test_a_scalarised_step_would_show(monkeypatch):
-    keep = Step.keep
+    keep = SimdStep.keep
 
     def with_a_flag_spread_over_the_lanes(step):
         flag = step._builder.icmp_unsigned("<", step._arguments["threshold"], I64(65536))
         return keep(step) & step._splat(flag)
 
-    monkeypatch.setattr(Step, "keep", with_a_flag_spread_over_the_lanes)
+    monkeypatch.setattr(SimdStep, "keep", with_a_flag_spread_over_the_lanes)
     loop = loop_of("avx2", "forward", "relu_output", "float32", "element")
     assert len(scalar_work("avx2", loop)) > LIMIT
 

@@ -116,7 +116,7 @@ class TestFirstUse:
         def refuse(*_):
             raise NotImplementedError("no such tuples")
 
-        monkeypatch.setattr(launch, "_place", refuse)
+        monkeypatch.setattr(launch, "_indexing", refuse)
         (message,) = warnings_of_two_steps()
         assert "no such tuples" in message
 

@@ -13,7 +13,6 @@ from torch.testing import assert_close
 
 from fusedlab import use_backend
 from fusedlab.functional import act_dropout, relu_dropout
-from fusedlab.ops.cuda.places import place
 from tests.ops.oracle import KERNELS, ONE_OF_EACH_KIND, fused, mask_like, needs_triton, stock
 
 DIRECTIONS = ("forward_kernel", "backward_kernel")
@@ -48,13 +47,16 @@ def test_no_layout_costs_half_as_many_instructions_again(compiled):
             assert 0 < kernels[name]["instructions"] <= limit, (case, name)
 
 
+@needs_triton
 @pytest.mark.parametrize("bits", [32, 64])
 @given(size=st.integers(2, 2**31 - 1), index=st.integers(0, 2**63 - 1), at_an_end=st.booleans())
-def test_a_place_divides_exactly(bits, size, index, at_an_end):
+def test_a_multiplier_and_a_shift_divide_exactly(bits, size, index, at_an_end):
+    from fusedlab.ops.cuda.addressing import indexing_for
+
     index %= 2 ** (bits - 1)
     if at_an_end:  # where rounding the multiplier up does most harm
         index = 2 ** (bits - 1) // size * size - 1
-    _, _, multiplier, shift, _ = place((2, size), (7 * size, 3), bits)
+    _, _, multiplier, shift, _ = indexing_for((2, size), (7 * size, 3), bits)
     assert multiplier < 2**bits
     assert index * multiplier >> bits + shift == index // size
 
@@ -72,7 +74,7 @@ def test_a_place_divides_exactly(bits, size, index, at_an_end):
     ],
     ids=["channels", "rows of 8", "crop", "stepped"],
 )
-def test_each_kind_of_place(backend, device, narrow, channelwise, view, monkeypatch):
+def test_each_kind_of_indexing(backend, device, narrow, channelwise, view, monkeypatch):
     if not narrow:
         monkeypatch.setattr("fusedlab.ops.cuda.launch.NARROW", 0)
     leaf = torch.randn(5, 6, 11, 16, device=device, requires_grad=True)

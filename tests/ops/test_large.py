@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from fusedlab.functional import relu_dropout
-from fusedlab.ops.cpu import launch, pages
-from fusedlab.ops.cpu.draws import ERA
+from fusedlab.ops.cpu import launch
+from fusedlab.ops.cpu.draws import SEGMENT
 from fusedlab.ops.cpu.walk import walker
 from fusedlab.ops.philox import random_words
 from fusedlab.ops.spec import make_spec
 
 
-@pytest.mark.parametrize("first", [ERA - 192, 3 * ERA - 64])
+@pytest.mark.parametrize("first", [SEGMENT - 192, 3 * SEGMENT - 64])
 def test_the_mask_is_philoxs_where_the_counters_lower_word_overflows(first):
     x, seed, spec = torch.ones(512), torch.tensor(2**40 + 7), make_spec("identity", 0.5)
     job = launch._contiguous_job("forward", spec, x.dtype, "element")
@@ -39,7 +39,7 @@ def wants_huge_pages(x):
     not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
 )
 def test_a_large_new_output_asks_for_huge_pages_and_the_users_own_memory_does_not():
-    x = torch.ones(pages.FRESH_BYTES // 4)
+    x = torch.ones(launch.HUGE_PAGES_FROM // 4)
     before = wants_huge_pages(x)
     assert wants_huge_pages(relu_dropout(x))
     assert wants_huge_pages(relu_dropout(x, inplace=True)) == before

@@ -8,8 +8,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from fusedlab.ops.cpu.memory import pointer
 from fusedlab.ops.cpu.threads import compile_kernel, share
+from fusedlab.ops.cpu.walk import pointer
 
 _ROWS_A_THREAD = 32
 

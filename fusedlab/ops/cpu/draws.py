@@ -1,4 +1,10 @@
-"""Where a step finds its random numbers: 16 bits for each of its elements."""
+"""Philox on SIMD vectors: 16 random bits for each element of a step.
+
+1. A batch of 16 counters is computed at once, with one counter in each lane.
+2. The lanes are reordered wherever that saves instructions. The numbers that are stored are still
+   those of `philox.py`, in the elements' order.
+3. Each batch is drawn one batch early, so that a step need not wait for Philox's multiplications.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,7 +13,8 @@ from typing import Any
 from fusedlab.ops.cpu.simd import I16, I32, I64, LANES, Vector, constant, splat
 from fusedlab.ops.philox import LOW_32, ROUNDS, Words, one_round
 
-ERA = 1 << 35  # elements whose counters share their upper word. A kernel's call stays within one.
+# The counters of so many elements share their upper word. A kernel's call stays in one segment.
+SEGMENT = 1 << 35
 BATCH = 2 * LANES  # elements drawn together. With fewer, the processor waits on each multiply.
 _COUNTERS = BATCH // 8
 # `_multiply` swaps lanes in each round. From this order, the counters end up as `_rows` needs them.
@@ -35,10 +42,11 @@ def _words(builder: Any, number: Any) -> tuple[Vector, Vector]:
 
 
 def _multiply(word: Vector, factor: int, *, is_last: bool) -> tuple[Vector, Vector]:
-    """The high words come out with the middle two of each four lanes swapped, which is cheaper.
+    """Return the products' high and low words.
 
-    That does no harm. Philox mixes them only with the low words of the round before, whose factors
-    were one swap behind. In the last round the low words are swapped too, so that all four agree.
+    In the high words, the middle two of each four lanes are swapped, which is cheaper. They still
+    meet the right lanes: Philox mixes them only with the previous round's low words, which are two
+    swaps behind, and two swaps cancel. The last round swaps its low words too, so all four agree.
     """
     pairs = word.reinterpret(I64, _COUNTERS // 2)
     even, odd = ((x * factor).reinterpret(I32, _COUNTERS) for x in (pairs & LOW_32, pairs >> 32))
@@ -61,7 +69,7 @@ def _two_of_each(a: Vector, b: Vector, two: tuple[int, int]) -> Vector:
 
 
 class DrawsAhead:
-    """Draws a batch early, so that a step's arithmetic need not wait for Philox's long chain."""
+    """Two batches on the stack: one that is being read, and the next one (rule 3)."""
 
     def __init__(self, builder: Any, arguments: dict[str, Any]) -> None:
         self._builder, self._arguments = builder, arguments
@@ -71,7 +79,7 @@ class DrawsAhead:
         self._draw(I64(0))
 
     def address(self, at: Any) -> Any:
-        """Of this step's numbers. Ask once for each step, in order."""
+        """Where this step's numbers are. Call it once for each step, in order."""
         builder = self._builder
         with builder.if_then(builder.icmp_unsigned("==", builder.urem(at, I64(BATCH)), I64(0))):
             self._draw(builder.add(at, I64(BATCH)))

@@ -1,6 +1,8 @@
 """Describe a call as a job of addresses and numbers, and run it."""
 
+import ctypes
 import functools
+import mmap
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -9,12 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusedlab.ops.cpu import pages, threads
-from fusedlab.ops.cpu.build import features, kernel
+from fusedlab.ops.cpu import threads
+from fusedlab.ops.cpu.build import Job, features, kernel
 from fusedlab.ops.cpu.draws import BATCH
-from fusedlab.ops.cpu.job import Job
 from fusedlab.ops.layout import channel_count, runs
 from fusedlab.ops.spec import Spec
+
+# From this many bytes on, malloc maps new memory for each tensor, and the page faults cost more
+# than the kernel.
+HUGE_PAGES_FROM = 32 << 20
 
 
 def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -47,8 +52,8 @@ def run(
         if saved is not None and spec.rule.saves == "bit":
             saved = saved.contiguous()
         job = _strided_job(job, source, target, saved, seed, channels)
-    if target is not source and target.nbytes >= pages.FRESH_BYTES:
-        pages.prefer_huge(target)
+    if target is not source and target.nbytes >= HUGE_PAGES_FROM:
+        _ask_for_huge_pages(target)
     saved_at = 0 if saved is None else saved.data_ptr()
     seed_at = 0 if seed is None else seed.data_ptr()
     addresses = (job.address, source.data_ptr(), target.data_ptr(), saved_at, seed_at)
@@ -100,3 +105,12 @@ def _channel_draws(shape: torch.Size, channels: list[int], seed: int) -> np.ndar
     job = Job(draws=draws, length=count, seed=seed)
     kernel("draws", "", torch.float32, "channel").ctypes(job.address)
     return draws
+
+
+def _ask_for_huge_pages(target: Tensor) -> None:
+    """As NumPy does for large arrays. It changes no value, and Linux may ignore it."""
+    if hasattr(mmap, "MADV_HUGEPAGE") and target.is_contiguous():
+        lead = -target.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(target.data_ptr() + lead), target.nbytes - lead
+        whole_pages = ctypes.c_size_t(length - length % mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, whole_pages, mmap.MADV_HUGEPAGE)

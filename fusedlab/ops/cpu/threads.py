@@ -1,4 +1,10 @@
-"""Split a job over as many threads as torch uses, wherever Numba's thread pool is safe."""
+"""Split a job over as many threads as torch uses, wherever Numba's thread pool is safe.
+
+1. One caller at a time uses the pool, and any other runs serially. Numba's workqueue layer aborts
+   the process if two threads enter it.
+2. A forked child always runs serially, since GNU OpenMP does not survive a fork.
+3. Starting the pool leaves torch's thread count and multiprocessing's start method as they were.
+"""
 
 import functools
 import multiprocessing
@@ -16,34 +22,32 @@ from fusedlab.ops.cpu.walk import BLOCK, call, walker
 
 Addresses = tuple[int, ...]
 Compiler = Callable[[], Any]  # gives a kernel, which it compiles on first use
-GRAIN = 1 << 15  # fewer elements than this do not repay waking a thread
+GRAIN = 1 << 15  # fewer elements than this are not worth waking a thread
 _ARGUMENTS = "Tuple((i8, i8, UniTuple(i8, 5)))"
 _NUMBAS_LAYERS = ["tbb", "omp", "workqueue"]  # its default order of preference
 
-# Numba's workqueue layer aborts if two threads enter it, so a second caller works alone.
-_pool = threading.Lock()
-# GNU OpenMP does not survive a fork. A child finds the pool taken for good.
-if hasattr(os, "register_at_fork"):
+_pool = threading.Lock()  # rule 1
+if hasattr(os, "register_at_fork"):  # rule 2: the child never releases the lock
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
 
 
 def run(count: int, addresses: Addresses) -> None:
     """Walk over `count` elements. The addresses are those that the walker takes."""
-    share(count // GRAIN, _alone, _together, (_walker_at(), count, addresses))
+    share(count // GRAIN, _serial, _parallel, (_walker_at(), count, addresses))
 
 
-def share(wanted: int, alone: Compiler, together: Compiler, arguments: tuple[Any, ...]) -> None:
-    """Run one of two kernels. That for several threads also takes their number."""
+def share(wanted: int, serial: Compiler, parallel: Compiler, arguments: tuple[Any, ...]) -> None:
+    """Run on up to `wanted` threads. The parallel kernel also takes the number of threads."""
     threads = 1 if wanted < 2 else torch.get_num_threads()
     if threads < 2 or not _pool.acquire(False):
-        alone()(arguments)
+        serial()(arguments)
         return
     try:
         most = numba.config.NUMBA_NUM_THREADS
         if wanted >= most and threads >= most:
-            together()(arguments, most)
+            parallel()(arguments, most)
         else:
-            _run_on_fewer(together(), arguments, min(wanted, threads))
+            _run_on_fewer(parallel(), arguments, min(wanted, threads))
     finally:
         _pool.release()
 
@@ -56,26 +60,26 @@ def compile_kernel(function: Any, signature: str, parallel: bool = False) -> Any
     return cached(decorator, function, function.__name__).compile(signature)
 
 
-def _run_on_fewer(together: Any, arguments: tuple[Any, ...], threads: int) -> None:
+def _run_on_fewer(parallel: Any, arguments: tuple[Any, ...], threads: int) -> None:
     before = numba.get_num_threads()
     numba.set_num_threads(threads)
     try:
-        together(arguments, threads)
+        parallel(arguments, threads)
     finally:
         numba.set_num_threads(before)
 
 
-def _walk_alone(arguments: tuple[int, int, Addresses]) -> None:
+def _walk_serially(arguments: tuple[int, int, Addresses]) -> None:
     walk, count, addresses = arguments
     call(walk, (0, count, *addresses))
 
 
-def _share_out(arguments: tuple[int, int, Addresses], threads: int) -> None:
+def _walk_in_parallel(arguments: tuple[int, int, Addresses], threads: int) -> None:
     walk, count, addresses = arguments
-    share = (count + threads * BLOCK - 1) // (threads * BLOCK) * BLOCK
+    per_thread = (count + threads * BLOCK - 1) // (threads * BLOCK) * BLOCK
     for thread in numba.prange(threads):
-        first = numba.int64(thread) * share
-        call(walk, (first, min(first + share, count), *addresses))
+        first = numba.int64(thread) * per_thread
+        call(walk, (first, min(first + per_thread, count), *addresses))
 
 
 @functools.cache
@@ -84,13 +88,13 @@ def _walker_at() -> int:
 
 
 @functools.cache
-def _alone() -> Any:
-    return compile_kernel(_walk_alone, f"void({_ARGUMENTS})")
+def _serial() -> Any:
+    return compile_kernel(_walk_serially, f"void({_ARGUMENTS})")
 
 
 @functools.cache
-def _together() -> Any:
-    return compile_kernel(_share_out, f"void({_ARGUMENTS}, i8)", parallel=True)
+def _parallel() -> Any:
+    return compile_kernel(_walk_in_parallel, f"void({_ARGUMENTS}, i8)", parallel=True)
 
 
 def _start_pool() -> None:

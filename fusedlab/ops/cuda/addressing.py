@@ -1,23 +1,55 @@
-"""From an element's number to its place in memory, and to its random number."""
+"""From an element's number to its address, and to its random number.
+
+1. A tensor's strides are merged into runs of (size, stride), innermost first.
+2. Item i lies at i * stride, plus a carry for each time that it has passed the end of a run.
+3. Counting those times is a division by the run's size. A GPU divides slowly, so we multiply and
+   shift instead (Granlund and Montgomery, PLDI 1994).
+"""
+
+from itertools import pairwise
 
 import triton
 import triton.language as tl
 
 from fusedlab.ops import philox
+from fusedlab.ops.layout import runs
+
+# Whether items are whole rows of 8 elements, the innermost stride, and then a multiplier, a shift
+# and a carry for each run but the last.
+Indexing = tuple[int, ...]
 
 ROUNDS = tl.constexpr(philox.ROUNDS)
 
 
+def indexing_for(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> Indexing:
+    """The numbers that `offsets` needs. They are exact for indices below 2 ** (width - 1)."""
+    (size, stride), *outer = runs(shape, strides)
+    by_rows = stride == 1 and size % 8 == 0 and all(step % 8 == 0 for _, step in outer)
+    if by_rows:
+        inner = [(size // 8, 1)] if size > 8 or not outer else []
+        found = inner + [(length, step // 8) for length, step in outer]
+    else:
+        found = [(size, stride), *outer]
+    numbers = [by_rows, found[0][1]]
+    for (size, stride), (_, next_stride) in pairwise(found):
+        shift = (size - 1).bit_length() - 1
+        multiplier = -(-(2 ** (width + shift)) // size)  # rounded up
+        numbers += [multiplier, shift, next_stride - size * stride]
+    return tuple(numbers)
+
+
 @triton.jit
-def offsets(place: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """Where element 8 * row + column lies. `places.py` says what a place holds."""
-    index = row if place[0] else row * 8 + column
-    total = index * tl.cast(place[1], row.dtype)
-    for at in tl.static_range(2, len(place), 3):
-        index = tl.umulhi(index, tl.cast(place[at], row.dtype)) >> tl.cast(place[at + 1], row.dtype)
-        total += index * tl.cast(place[at + 2], row.dtype)
+def offsets(indexing: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """Where element 8 * row + column lies."""
+    index = row if indexing[0] else row * 8 + column
+    total = index * tl.cast(indexing[1], row.dtype)
+    for at in tl.static_range(2, len(indexing), 3):
+        index = tl.umulhi(index, tl.cast(indexing[at], row.dtype)) >> tl.cast(
+            indexing[at + 1], row.dtype
+        )
+        total += index * tl.cast(indexing[at + 2], row.dtype)
     # In the first form the compiler sees that a row is aligned, and moves it as one piece.
-    return total * 8 + column if place[0] else total
+    return total * 8 + column if indexing[0] else total
 
 
 @triton.jit
@@ -41,27 +73,27 @@ def kept(
     column: tl.tensor,
     count: tl.tensor,
 ) -> tl.tensor:
-    """Whether dropout keeps each element. `noise` is the seed, or each channel's fate."""
+    """Whether dropout keeps each element. `noise` is the seed, or whether each channel is kept."""
     if channels is None:
         keep = draws(noise, row, column) >= threshold
     else:
-        fates = noise + offsets(channels, row, column)
-        keep = tl.load(fates, mask=row * 8 + column < count, other=0) != 0
+        flags = noise + offsets(channels, row, column)
+        keep = tl.load(flags, mask=row * 8 + column < count, other=0) != 0
     return keep
 
 
 @triton.jit
 def read(
     pointer: tl.tensor,
-    place: tl.tuple,
+    indexing: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     count: tl.tensor,
     whole: tl.tensor,
 ) -> tl.tensor:
     """Load, widened to float32 at least. A mask would split the 16-byte loads of a whole block."""
-    pointer += offsets(place, row, column)
-    if place[0] and whole:
+    pointer += offsets(indexing, row, column)
+    if indexing[0] and whole:
         x = tl.load(pointer)
     else:
         x = tl.load(pointer, mask=row * 8 + column < count, other=0.0)
@@ -73,7 +105,7 @@ def read(
 @triton.jit
 def write(
     pointer: tl.tensor,
-    place: tl.tuple,
+    indexing: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     count: tl.tensor,
@@ -81,8 +113,8 @@ def write(
     x: tl.tensor,
 ) -> None:
     x = x.to(pointer.dtype.element_ty)
-    pointer += offsets(place, row, column)
-    if place[0] and whole:
+    pointer += offsets(indexing, row, column)
+    if indexing[0] and whole:
         tl.store(pointer, x)
     else:
         tl.store(pointer, x, mask=row * 8 + column < count)

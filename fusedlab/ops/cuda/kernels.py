@@ -1,5 +1,6 @@
-"""The Triton kernels. A block is ROWS rows of 8 elements: one Philox counter and one saved byte
-a row. The activation's formulas arrive as compile-time arguments.
+"""The Triton kernels. The activation's formulas arrive as compile-time arguments.
+
+A block is ROWS rows of 8 elements: one Philox counter and one saved byte a row.
 """
 
 import triton
@@ -19,9 +20,9 @@ def block(count: tl.tensor, INDEX: tl.constexpr, ROWS: tl.constexpr) -> tl.tuple
 @triton.jit(do_not_specialize=["threshold"])
 def forward_kernel(
     source: tl.tensor,
-    source_place: tl.tuple,
+    source_indexing: tl.tuple,
     target: tl.tensor,
-    target_place: tl.tuple,
+    target_indexing: tl.tuple,
     bits: tl.tensor,
     noise: tl.tensor,
     channels: tl.tuple,
@@ -36,18 +37,18 @@ def forward_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     row, column, whole = block(count, INDEX, ROWS)
-    x = read(source, source_place, row, column, count, whole)
+    x = read(source, source_indexing, row, column, count, whole)
     keep = tl.full((ROWS, 8), True, tl.int1)
     if noise is not None:
         keep = kept(noise, channels, threshold, row, column, count)
-    if not source_place[0]:
-        x = tl.where(keep, x, 0.0)  # moves x to the mask's threads once, and not each result
+    if not source_indexing[0]:
+        x = tl.where(keep, x, 0.0)  # so Triton converts x to the mask's layout only once
     a, b = tl.full((), a, x.dtype), tl.full((), b, x.dtype)
     y = tl.where(keep, VALUE(x, a, b) * tl.full((), scale, x.dtype), 0.0)
-    if target is None:  # in place, so the addresses need be worked out only once
-        write(source, source_place, row, column, count, whole, y)
+    if target is None:  # in place, so the addresses are computed only once
+        write(source, source_indexing, row, column, count, whole, y)
     else:
-        write(target, target_place, row, column, count, whole, y)
+        write(target, target_indexing, row, column, count, whole, y)
     if bits is not None:
         flags = tl.where(BIT(x, a, b) & keep, 1 << column.to(tl.int32), 0)
         tl.store(
@@ -58,11 +59,11 @@ def forward_kernel(
 @triton.jit(do_not_specialize=["threshold"])
 def backward_kernel(
     grad: tl.tensor,
-    grad_place: tl.tuple,
+    grad_indexing: tl.tuple,
     target: tl.tensor,
-    target_place: tl.tuple,
+    target_indexing: tl.tuple,
     saved: tl.tensor,
-    saved_place: tl.tuple,
+    saved_indexing: tl.tuple,
     noise: tl.tensor,
     channels: tl.tuple,
     count: tl.tensor,
@@ -76,23 +77,23 @@ def backward_kernel(
     ROWS: tl.constexpr,
 ) -> None:
     row, column, whole = block(count, INDEX, ROWS)
-    if saved_place is None:
+    if saved_indexing is None:
         byte = tl.load(saved + row, mask=row * 8 < count, other=0)
-        held = (byte.to(tl.int32) & (1 << column.to(tl.int32))) != 0
+        value = (byte.to(tl.int32) & (1 << column.to(tl.int32))) != 0
     else:
-        held = read(saved, saved_place, row, column, count, whole)
-        held *= tl.full((), unscale, held.dtype)
-    g = read(grad, grad_place, row, column, count, whole)
+        value = read(saved, saved_indexing, row, column, count, whole)
+        value *= tl.full((), unscale, value.dtype)
+    g = read(grad, grad_indexing, row, column, count, whole)
     a, b = tl.full((), a, g.dtype), tl.full((), b, g.dtype)
-    result = GRADIENT(g * tl.full((), scale, g.dtype), held, a, b)
+    result = GRADIENT(g * tl.full((), scale, g.dtype), value, a, b)
     if noise is not None:
         result = tl.where(kept(noise, channels, threshold, row, column, count), result, 0.0)
-    write(target, target_place, row, column, count, whole, result)
+    write(target, target_indexing, row, column, count, whole, result)
 
 
 @triton.jit(do_not_specialize=["threshold"])
 def channel_kernel(
-    fates: tl.tensor,
+    is_kept: tl.tensor,
     seed: tl.tensor,
     count: tl.tensor,
     threshold: tl.tensor,
@@ -102,4 +103,4 @@ def channel_kernel(
     """Draw once for each channel of each sample, so that its elements need only look it up."""
     row, column, _ = block(count, INDEX, ROWS)
     keep, index = draws(seed, row, column) >= threshold, row * 8 + column
-    tl.store(fates + index, keep.to(tl.int8), mask=index < count)
+    tl.store(is_kept + index, keep.to(tl.int8), mask=index < count)

@@ -8,11 +8,11 @@ import torch
 import triton
 from torch import Tensor
 
-from fusedlab.ops import primitives
-from fusedlab.ops.cuda import maths
+from fusedlab.ops.cuda import primitives
+from fusedlab.ops.cuda.addressing import Indexing, indexing_for
 from fusedlab.ops.cuda.kernels import backward_kernel, channel_kernel, forward_kernel
-from fusedlab.ops.cuda.places import Place, place
 from fusedlab.ops.layout import channel_count
+from fusedlab.ops.primitives import rebind
 from fusedlab.ops.spec import Spec
 
 ROWS = 256
@@ -27,7 +27,7 @@ def why_unavailable(device: torch.device, dtype: torch.dtype) -> str | None:
         return None
     if device.type != "cuda" or not torch.cuda.is_available():
         return "it needs a CUDA tensor"
-    if torch.cuda.get_device_capability(device) < (7, 0):  # where PyTorch, too, draws the line
+    if torch.cuda.get_device_capability(device) < (7, 0):  # PyTorch's own limit for Triton
         return "Triton needs compute capability 7.0 or later"
     return None
 
@@ -43,43 +43,43 @@ def run(
 ) -> None:
     rule, count = spec.rule, source.numel()
     reach = max(_reach(x) for x in (source, target, saved) if x is not None)
-    bits = 32 if max(count, reach) < NARROW else 64
+    width = 32 if max(count, reach) < NARROW else 64  # of an index, in bits
     written = (
-        (None, None) if target is source and direction == "forward" else _operand(target, bits)
+        (None, None) if target is source and direction == "forward" else _operand(target, width)
     )
-    operands = (*_operand(source, bits), *written)
+    operands = (*_operand(source, width), *written)
     with torch.cuda.device(source.get_device()):
-        noise, channel_place = seed, None
+        noise, channel_indexing = seed, None
         if seed is not None and channels is not None:
-            channel_place = _place(source.shape, tuple(channels), bits)
+            channel_indexing = _indexing(source.shape, tuple(channels), width)
             noise = source.new_empty(channel_count(source.shape, channels), dtype=torch.int8)
-            _launch(channel_kernel, len(noise), bits, noise, seed, len(noise), spec.threshold)
-        dropout = (noise, channel_place, count, spec.threshold, spec.scale)
+            _launch(channel_kernel, len(noise), width, noise, seed, len(noise), spec.threshold)
+        dropout = (noise, channel_indexing, count, spec.threshold, spec.scale)
         if direction == "forward":
             activation = (spec.a, spec.b, _jit(rule.value), rule.bit and _jit(rule.bit))
-            _launch(forward_kernel, count, bits, *operands, saved, *dropout, *activation)
+            _launch(forward_kernel, count, width, *operands, saved, *dropout, *activation)
         elif saved is not None:
-            held = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved, bits)
+            stored = (saved.contiguous(), None) if rule.saves == "bit" else _operand(saved, width)
             gradient = (spec.unscale, spec.a, spec.b, _jit(rule.gradient))
-            _launch(backward_kernel, count, bits, *operands, *held, *dropout, *gradient)
+            _launch(backward_kernel, count, width, *operands, *stored, *dropout, *gradient)
 
 
-def _launch(kernel: Any, count: int, bits: int, *arguments: object) -> None:
-    index = triton.language.uint32 if bits == 32 else triton.language.uint64
+def _launch(kernel: Any, count: int, width: int, *arguments: object) -> None:
+    index = triton.language.uint32 if width == 32 else triton.language.uint64
     # With no fused multiply-adds, a GPU rounds where the interpreter and the reference do.
     kernel[((count + BLOCK - 1) // BLOCK,)](
         *arguments, index, ROWS, num_warps=WARPS, enable_fp_fusion=False
     )
 
 
-def _operand(x: Tensor, bits: int) -> tuple[Tensor, Place]:
-    return x, _CONTIGUOUS if x.is_contiguous() else _place(x.shape, x.stride(), bits)
+def _operand(x: Tensor, width: int) -> tuple[Tensor, Indexing]:
+    return x, _CONTIGUOUS if x.is_contiguous() else _indexing(x.shape, x.stride(), width)
 
 
 @functools.lru_cache(maxsize=256)
-def _place(shape: tuple[int, ...], strides: tuple[int, ...], bits: int) -> Place:
-    """With its flag as a constant, so that only one of a kernel's two forms is compiled."""
-    by_rows, *numbers = place(shape, strides, bits)
+def _indexing(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> Indexing:
+    """The flag becomes a constant, so that only one of a kernel's two forms is compiled."""
+    by_rows, *numbers = indexing_for(shape, strides, width)
     return triton.language.constexpr(by_rows), *numbers
 
 
@@ -92,6 +92,5 @@ def _reach(x: Tensor) -> int:
 
 @functools.cache
 def _jit(formula: Callable[..., Any]) -> Any:
-    meanings = {name: getattr(maths, name) for name in primitives.NAMES}
-    meanings |= {"tl": triton.language, "Value": triton.language.tensor}
-    return triton.jit(primitives.rebind(formula, meanings))
+    tl = triton.language
+    return triton.jit(rebind(formula, primitives, tl=tl, Value=tl.tensor))

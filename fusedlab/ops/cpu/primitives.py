@@ -1,5 +1,7 @@
-"""The formulas' primitives on SIMD vectors. libm works on one number at a time, so these are
-polynomials, accurate to a few units in the last place.
+"""The formulas' primitives on SIMD vectors.
+
+libm works on one number at a time, so these are polynomials, accurate to a few units in the last
+place.
 """
 
 import functools
