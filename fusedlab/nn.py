@@ -10,7 +10,29 @@ __all__ = ["ActDropout", "HalfReLU", "PartialActivation", "ReLUDropout", "Zonoto
 
 
 class ActDropout(nn.Module):
-    """An activation, then dropout, in one pass. See `functional.act_dropout`."""
+    """An activation, then dropout, in one pass. See `functional.act_dropout`.
+
+    A call returns a tensor like its input. In evaluation mode it applies the activation alone.
+
+    Args:
+        activation: A name such as "leaky_relu", or a module such as `nn.LeakyReLU(0.2)`.
+        p: The probability that an element is dropped.
+        inplace: Overwrite the input and return it.
+        channelwise: Drop whole channels of an (N, C, ...) input, as `nn.Dropout2d` does.
+        save: With "output", ReLU and leaky ReLU save their output in place of one bit an element.
+
+    Raises:
+        TypeError: If `activation` or `p` has the wrong type.
+        ValueError: If the activation is unknown or cannot save what `save` asks for, or if `p` is
+            not between 0 and 1.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab.nn import ActDropout
+        >>> layer = ActDropout("relu6", p=0.5)
+        >>> layer(torch.full((1000,), 9.0)).unique().tolist()
+        [0.0, 12.0]
+    """
 
     def __init__(
         self,
@@ -47,7 +69,26 @@ class ActDropout(nn.Module):
 
 
 class ReLUDropout(ActDropout):
-    """ReLU, then dropout, in one pass that saves one bit an element for backward."""
+    """ReLU, then dropout, in one pass that saves one bit an element for backward.
+
+    A call returns a tensor like its input. In evaluation mode it applies ReLU alone.
+
+    Args:
+        p: The probability that an element is dropped.
+        inplace: Overwrite the input and return it.
+
+    Raises:
+        TypeError: If `p` is not a number.
+        ValueError: If `p` is not between 0 and 1.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab.nn import ReLUDropout
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 16), ReLUDropout(0.1, inplace=True))
+        >>> output = model(torch.randn(4, 8))
+        >>> output.grad_fn.saved_tensors[0].nbytes  # for 64 elements
+        8
+    """
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         super().__init__("relu", p, inplace)
@@ -57,7 +98,27 @@ class ReLUDropout(ActDropout):
 
 
 class PartialActivation(nn.Module):
-    """An activation on one slice of the input. See `functional.partial_activation`."""
+    """An activation on one slice of the input. See `functional.partial_activation`.
+
+    A call returns a tensor like its input, which is unchanged outside the slice.
+
+    Args:
+        activation: A name such as "tanh", or a module such as `nn.LeakyReLU(0.2)`.
+        length: How many indices of `dim` to activate.
+        start: The first of them. A negative one counts from the end.
+        dim: The dimension to slice.
+        inplace: Overwrite that slice of the input, and return the input.
+
+    Raises:
+        TypeError: If `activation` is neither a name nor a module.
+        ValueError: If the activation is unknown, or `length` is negative.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab.nn import PartialActivation
+        >>> PartialActivation("relu", 1, start=-1)(-torch.ones(1, 3))
+        tensor([[-1., -1.,  0.]])
+    """
 
     def __init__(
         self,
@@ -94,7 +155,19 @@ class PartialActivation(nn.Module):
 
 
 class HalfReLU(nn.Module):
-    """ReLU on the first C // 2 channels of an (N, C, ...) input."""
+    """ReLU on the first C // 2 channels of an (N, C, ...) input.
+
+    A call returns a tensor like its input, whose other channels are unchanged.
+
+    Args:
+        inplace: Overwrite those channels of the input, and return the input.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab.nn import HalfReLU
+        >>> HalfReLU()(-torch.ones(1, 4))
+        tensor([[ 0.,  0., -1., -1.]])
+    """
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
@@ -109,7 +182,19 @@ class HalfReLU(nn.Module):
 
 
 class ZonotopeReLU(nn.Module):
-    """ReLU on a zonotope, with learnable `slopes`. See `functional.zonotope_relu`."""
+    """ReLU on a zonotope, with learnable `slopes`. See `functional.zonotope_relu`.
+
+    A call takes a (..., rows, m) zonotope, and returns a (..., rows, m + rows) one.
+
+    Args:
+        rows: The zonotope's number of rows. Each has its own slope, which starts at 0.5.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab.nn import ZonotopeReLU
+        >>> ZonotopeReLU(5)(torch.randn(5, 3)).shape
+        torch.Size([5, 8])
+    """
 
     def __init__(self, rows: int) -> None:
         super().__init__()

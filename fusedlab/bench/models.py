@@ -36,7 +36,7 @@ def resnet(widths: tuple[int, ...], blocks: int) -> nn.Sequential:
 
 
 def step(model: nn.Module, batch: Tensor) -> None:
-    """Forward and backward. The gradients are let go, so that every step allocates the same."""
+    """Forward and backward. The gradients are freed, so that every step allocates the same."""
     model(batch).sum().backward()
     model.zero_grad()
 

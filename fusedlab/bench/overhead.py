@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from fusedlab.bench import models
-from fusedlab.bench.result import Result
+from fusedlab.bench.result import SuiteResult
 from fusedlab.bench.timing import Action, interleaved
 from fusedlab.faults.explain import explain
 
 
-def of_explain(device: str, seconds: float) -> Result:
+def of_explain(device: str, seconds: float) -> SuiteResult:
     def resnet_step(widths: tuple[int, ...], blocks: int, batch: int) -> Callable[[], None]:
         net, images = (
             models.resnet(widths, blocks).to(device),
@@ -52,4 +52,4 @@ def of_explain(device: str, seconds: float) -> Result:
         plain, anomaly, ours = interleaved(steps, seconds=seconds, device=device).values()
         rows.append((name, ours * 1e3, ours / plain, ours / anomaly))
     columns = ("work", "explain ms", "explain ÷ plain", "explain ÷ anomaly mode")
-    return Result("The cost of explain", columns, tuple(rows))
+    return SuiteResult("The cost of explain", columns, tuple(rows))

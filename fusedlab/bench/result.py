@@ -6,7 +6,7 @@ from fusedlab.draw.tables import Cell
 
 
 @dataclass(frozen=True)
-class Result:
+class SuiteResult:
     """Measured rows. A column's name carries its unit."""
 
     title: str

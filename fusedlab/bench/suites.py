@@ -6,18 +6,18 @@ from importlib.metadata import version
 
 import torch
 
-from fusedlab.bench import holding, ops, overhead, training
-from fusedlab.bench.result import Result
+from fusedlab.bench import lean, ops, overhead, training
+from fusedlab.bench.result import SuiteResult
 from fusedlab.ops.backends import backend_for
 
 # A suite takes the device, and about how many seconds to spend on each comparison.
-SUITES: dict[str, Callable[[str, float], Result]] = {
+SUITES: dict[str, Callable[[str, float], SuiteResult]] = {
     "relu": ops.relu,
     "family": ops.family,
     "channels": ops.channels,
     "models": training.whole_models,
-    "lean": holding.beside_checkpoints,
-    "lean-compile": holding.beside_compiler,
+    "lean": lean.beside_checkpoints,
+    "lean-compile": lean.beside_compiler,
     "digits": training.accuracy,
     "explain": overhead.of_explain,
 }

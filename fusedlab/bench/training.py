@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusedlab.bench import models
 from fusedlab.bench.compiler import compile_obstacle, compiled
-from fusedlab.bench.result import Result
+from fusedlab.bench.result import SuiteResult
 from fusedlab.bench.timing import interleaved
 from fusedlab.draw.tables import Cell
 from fusedlab.memory.measure import measure
@@ -21,7 +21,7 @@ from fusedlab.rewrite.fuse import fuse
 SEEDS = 5
 
 
-def whole_models(device: str, seconds: float) -> Result:
+def whole_models(device: str, seconds: float) -> SuiteResult:
     cases = (
         ("MLP", models.mlp, (4096, 256)),
         ("MLP", models.mlp, (32, 128, 256)),
@@ -46,10 +46,10 @@ def whole_models(device: str, seconds: float) -> Result:
             for variant in nets
         ]  # fmt: skip
     columns = ("model, input", "variant", "peak MiB", "stock ÷ peak", "step ms", "stock ÷ step")
-    return Result("A training step of a whole model", columns, tuple(rows))
+    return SuiteResult("A training step of a whole model", columns, tuple(rows))
 
 
-def accuracy(device: str, seconds: float) -> Result:
+def accuracy(device: str, seconds: float) -> SuiteResult:
     rows: list[tuple[Cell, ...]] = []
     for variant in ("stock", "fused") if find_spec("sklearn") else ():
         scores = []
@@ -64,7 +64,7 @@ def accuracy(device: str, seconds: float) -> Result:
         rows.append((variant, statistics.mean(scores), min(scores), max(scores)))
     title = f"Test accuracy on scikit-learn's digits, {SEEDS} seeds"
     title += "" if rows else " (not run: pip install scikit-learn)"
-    return Result(title, ("variant", "mean %", "lowest %", "highest %"), tuple(rows))
+    return SuiteResult(title, ("variant", "mean %", "lowest %", "highest %"), tuple(rows))
 
 
 def train_on_digits(net: nn.Module, epochs: int) -> Iterator[tuple[float, float]]:

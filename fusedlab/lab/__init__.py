@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if not (find_spec("ipywidgets") and find_spec("matplotlib")):
     raise ImportError('fusedlab.lab needs the lab extra: pip install "fusedlab[lab]"')
 
-from fusedlab.bench.layer import time_layers
+from fusedlab.bench.timing import time_layers
 from fusedlab.draw.charts import bars, curves, points
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict

@@ -1,6 +1,8 @@
-"""Which modules could be one half of a pair, and what rules one out."""
+"""A model's activations and dropouts, and the pairs that show without running it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +14,22 @@ from fusedlab.ops.spec import make_spec
 from fusedlab.rewrite import forwards
 from fusedlab.rewrite.modules import Absorbed
 
-TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_TRANSFORMER_LAYERS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 _ACTIVATIONS: tuple[type[nn.Module], ...] = tuple(
     getattr(nn, name) for name in nn.modules.activation.__all__ if name != "MultiheadAttention"
 )
-_CANDIDATES: tuple[type[nn.Module], ...] = (*_DROPOUTS, *_ACTIVATIONS)
+_CANDIDATE_TYPES: tuple[type[nn.Module], ...] = (*_DROPOUTS, *_ACTIVATIONS)
 _FUSABLE: tuple[type[nn.Module], ...] = (*_DROPOUTS, *(row.module for row in ACTIVATIONS.values()))
 
 
 @dataclass(eq=False)
-class Site:
-    """An activation or a dropout. A Transformer `layer` may hold a function in its place."""
+class Candidate:
+    """An activation or a dropout module.
+
+    A Transformer layer may have a function as its activation. Then `module` is a new, equivalent
+    module, and `layer` is that layer.
+    """
 
     name: str
     module: Any
@@ -39,55 +45,56 @@ class Site:
         return forward in (forwards.activation, forwards.dropout)
 
 
-class Use(NamedTuple):
-    """One call of a site in the example's run, with a gradient flowing through it."""
+class ModuleCall(NamedTuple):
+    """One call of a candidate in the example's run, whose output required grad."""
 
     elements: int
     bytes: int
     on_cuda: bool
-    others_save_input: bool
-    others_save_output: bool
+    # Who saves the input's storage, and the output's. None stands for any other op.
+    input_savers: set[Candidate | None]
+    output_savers: set[Candidate | None]
 
 
-class Link(NamedTuple):
-    """An activation that feeds a dropout. A side that is a function call has no site."""
+class CandidatePair(NamedTuple):
+    """An activation that feeds a dropout. A side that is a function call is None."""
 
-    activation: Site | None
-    dropout: Site | None
-    obstacle: str | None = None
-
-
-class Survey(NamedTuple):
-    """The links of a model, and each site's uses. Only a run shows those."""
-
-    links: list[Link]
-    uses: dict[Site, list[Use]] | None = None
+    activation: Candidate | None
+    dropout: Candidate | None
+    skip_reason: str | None = None
 
 
-def find_sites(model: nn.Module) -> dict[nn.Module, Site]:
-    """By the module, or by the Transformer layer whose activation is a function."""
-    sites: dict[nn.Module, Site] = {}
-    inside_ours: set[nn.Module] = set()
+class DataFlow(NamedTuple):
+    """A model's pairs. If it was run, also each candidate's calls."""
+
+    pairs: list[CandidatePair]
+    calls: dict[Candidate, list[ModuleCall]] | None = None
+
+
+def find_candidates(model: nn.Module) -> dict[nn.Module, Candidate]:
+    """Each is keyed by its module, or by its `layer` if it has one."""
+    candidates: dict[nn.Module, Candidate] = {}
+    inside_fused: set[nn.Module] = set()
     for name, module in model.named_modules():
-        if isinstance(module, (ActDropout, PartialActivation, Absorbed)) or module in inside_ours:
-            inside_ours.update(module.children())
-        elif isinstance(module, _CANDIDATES):
-            sites[module] = Site(name, module)
-        elif isinstance(module, TRANSFORMER_LAYERS) and (twin := _activation_of(module)):
-            sites[module] = Site(f"{name}.activation".lstrip("."), twin, module)
-    return sites
+        if isinstance(module, (ActDropout, PartialActivation, Absorbed)) or module in inside_fused:
+            inside_fused.update(module.children())
+        elif isinstance(module, _CANDIDATE_TYPES):
+            candidates[module] = Candidate(name, module)
+        elif isinstance(module, _TRANSFORMER_LAYERS) and (activation := _activation_of(module)):
+            candidates[module] = Candidate(f"{name}.activation".lstrip("."), activation, module)
+    return candidates
 
 
-def objection(site: Site) -> str | None:
-    """Why this module cannot get another forward, whatever flows through it."""
-    module, kind = site.module, type(site.module)
+def why_not_fusable(candidate: Candidate) -> str | None:
+    """Why this module cannot get another forward, whatever its input is."""
+    module, kind = candidate.module, type(candidate.module)
     if not isinstance(module, _FUSABLE):
         return f"{kind.__name__} has no fused form"
     if kind not in _FUSABLE:
-        return f"{site.name} is a subclass ({kind.__name__}), which may compute anything"
-    if "forward" in vars(module) and not site.is_fused:
-        return f"{site.name} has been given a forward of its own"
-    if not site.is_dropout:
+        return f"{candidate.name} is a subclass ({kind.__name__}), which may compute anything"
+    if "forward" in vars(module) and not candidate.is_fused:
+        return f"{candidate.name} has been given a forward of its own"
+    if not candidate.is_dropout:
         try:
             make_spec(module, 0.0)
         except ValueError as error:
@@ -95,8 +102,44 @@ def objection(site: Site) -> str | None:
     return None
 
 
+def is_sequential(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def flow_from_order(model: nn.Module, candidates: dict[nn.Module, Candidate]) -> DataFlow:
+    """In an nn.Sequential, each module feeds the next one."""
+    steps = list(_steps(model))
+    neighbours = [(candidates.get(a), candidates.get(b)) for a, b in pairwise(steps)]
+    # A layer's function feeds the layer's own dropout, and not what follows the layer.
+    neighbours = [(first, second) for first, second in neighbours if first and not first.layer]
+    reached = set(steps)
+    for layer in steps:
+        if type(layer) in _TRANSFORMER_LAYERS:
+            activation = candidates.get(layer) or candidates.get(layer.activation)
+            neighbours.append((activation, candidates.get(layer.dropout)))
+            reached.update(layer.children())
+    pairs = [
+        CandidatePair(first, second)
+        for first, second in neighbours
+        if first and second and second.is_dropout and not first.is_dropout
+    ]
+    reason = "it is inside a module with a forward of its own: pass an example input"
+    unreached = [
+        candidate
+        for module, candidate in candidates.items()
+        if candidate.is_dropout and module not in reached
+    ]
+    return DataFlow(pairs + [CandidatePair(None, candidate, reason) for candidate in unreached])
+
+
+def _steps(container: Any) -> Iterator[Any]:
+    for module in container:
+        if module is not None:
+            yield from _steps(module) if is_sequential(module) else [module]
+
+
 def _activation_of(layer: nn.Module) -> nn.Module | None:
-    """A stock module for a stock function such as F.gelu. An earlier fuse leaves a module."""
+    """The module that equals the layer's function, such as F.gelu, or that `fuse` put there."""
     activation = vars(layer).get("activation")
     if isinstance(activation, _ACTIVATIONS):
         return activation

@@ -1,6 +1,6 @@
 """The `forward` that `fuse` gives each module of a pair. Pickles name these, so they must not move.
 
-Each computes what its module did before, and writes where it did. Only what it saves is less.
+Each computes what its module did before, and writes where it did, but saves less for backward.
 """
 
 from typing import Any
@@ -23,9 +23,9 @@ def dropout(module: Any, input: Tensor) -> Tensor:
 
 
 def activation(module: Any, is_overwritten: bool, input: Tensor) -> Tensor:
-    """Saves one bit an element if that will do. An in-place dropout makes `is_overwritten`."""
+    """Saves one bit an element if it can. `is_overwritten`: an in-place dropout follows."""
     stock, inplace = type(module).forward, getattr(module, "inplace", False)
-    # A trace is checked with gradients off, and has to come out the same.
+    # A trace is checked with gradients off, and must record the same ops then.
     if not (torch.jit.is_tracing() or (torch.is_grad_enabled() and input.requires_grad)):
         return stock(module, input)
     if needs_one_bit(module) and _suits_kernel(input, inplace):

@@ -1,4 +1,10 @@
-"""`fuse`: make a model's activations and dropouts hold less, without editing its source."""
+"""`fuse`: make a model's activations and dropouts save less, without editing its source.
+
+1. Each module computes what it did before, and writes in place only where it did.
+2. A module gets another `forward` attribute, and keeps its class, hooks and settings. Much code
+   looks for `type(module) == nn.Dropout`.
+3. Every change can be undone. If `fuse` is interrupted, it undoes them itself.
+"""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,20 +16,36 @@ from torch import nn
 from fusedlab.draw.html import prose_html
 from fusedlab.draw.tables import Rows, html_table, size, text_table
 from fusedlab.rewrite import forwards
-from fusedlab.rewrite.candidates import Site, find_sites
+from fusedlab.rewrite.candidates import Candidate, find_candidates, flow_from_order, is_sequential
 from fusedlab.rewrite.plan import Pair, Skip, make_plan
-from fusedlab.rewrite.structure import is_sequential, survey_by_order
-from fusedlab.rewrite.trial import survey_by_running
+from fusedlab.rewrite.trial import flow_from_run
 
 _TRY_LEAN = (
-    "`with fusedlab.lean():` round the forward pass needs no pairs: it makes any dropout, "
+    "`with fusedlab.lean():` around the forward pass needs no pairs: it makes any dropout, "
     "activation or norm hold less."
 )
 
 
 @dataclass(repr=False)
 class FuseReport:
-    """What `fuse` changed, and what it left alone."""
+    """What `fuse` changed, and what it left alone. It prints as a summary and two tables.
+
+    Args:
+        fused: Each fused pair, with the names of its `activation` and `dropout`, whether either
+            writes `inplace`, and its `bytes_saved` on the example.
+        skipped: Each pair that was left alone, with the two names and the `reason`.
+
+    Example:
+        >>> import fusedlab
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.ReLU(), nn.Dropout(), nn.PReLU(), nn.Dropout())
+        >>> report = fusedlab.fuse(model)
+        >>> [(pair.activation, pair.dropout) for pair in report.fused]
+        [('0', '1')]
+        >>> report.skipped[0].reason
+        'PReLU has no fused form'
+        >>> report.undo()
+    """
 
     fused: list[Pair]
     skipped: list[Skip]
@@ -31,7 +53,7 @@ class FuseReport:
 
     @property
     def bytes_saved(self) -> int | None:
-        """How much less is held for backward on the example. None without an example."""
+        """How many bytes fewer are saved for backward on the example. None without an example."""
         sizes = [pair.bytes_saved for pair in self.fused]
         return None if None in sizes else sum(count or 0 for count in sizes)
 
@@ -69,9 +91,31 @@ class FuseReport:
 
 
 def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
-    """Where an activation feeds a dropout, make the two hold less, in `model` itself.
+    """Where an activation module feeds a dropout module, make the two save less for backward.
 
-    The arguments are an example input, whose run shows the pairs. An `nn.Sequential` needs none.
+    Outputs and gradients stay the same, except that the dropouts draw other masks.
+
+    Args:
+        model: The model, which is changed in place.
+        *args: An example input. The model is run on it to find the pairs, and that run changes
+            nothing. A plain `nn.Sequential` needs no example.
+        **kwargs: The example's keyword arguments.
+
+    Returns:
+        A `FuseReport`, whose `undo()` reverts the change.
+
+    Raises:
+        TypeError: If `model` is not a module, or is already compiled or wrapped for parallel
+            training.
+        ValueError: If the model needs an example, and none was given.
+        RuntimeError: If a part of the example's run could not be observed.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Dropout())
+        >>> fusedlab.fuse(model, torch.randn(4, 8)).fused
+        [Pair(activation='1', dropout='2', inplace=False, bytes_saved=248)]
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse needs a torch.nn.Module, but got {type(model).__name__}")
@@ -79,44 +123,43 @@ def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
         model, "_orig_mod"
     ):
         raise TypeError("fuse the model before you compile it or wrap it for parallel training")
-    sites = find_sites(model)
+    candidates = find_candidates(model)
     if args or kwargs:
-        survey = survey_by_running(model, sites, (args, kwargs))
+        flow = flow_from_run(model, candidates, (args, kwargs))
     elif is_sequential(model):
-        survey = survey_by_order(model, sites)
+        flow = flow_from_order(model, candidates)
     else:
         raise ValueError(
             f"{type(model).__name__} is not a plain nn.Sequential, so fuse needs an example input "
             "to see its data flow: fuse(model, example)"
         )
-    plan = make_plan(survey)
+    plan = make_plan(flow)
     undo = ExitStack()
     report = FuseReport(plan.fused, plan.skipped, undo)
     try:
-        for site in plan.changed:
-            if not site.is_fused:
-                _change(site, site in plan.overwritten, undo)
+        for candidate in plan.changed:
+            if not candidate.is_fused:
+                _change(candidate, candidate in plan.overwritten, undo)
     except BaseException:  # such as Ctrl-C
         report.undo()
         raise
     return report
 
 
-def _change(site: Site, is_overwritten: bool, undo: ExitStack) -> None:
-    """The module stays, with its class, hooks and settings, so other code still finds it."""
-    if site.is_dropout:
-        forward = partial(forwards.dropout, site.module)
+def _change(candidate: Candidate, is_overwritten: bool, undo: ExitStack) -> None:
+    if candidate.is_dropout:
+        forward = partial(forwards.dropout, candidate.module)
     else:
-        forward = partial(forwards.activation, site.module, is_overwritten)
-    _set(site.module, "forward", forward, undo)
-    if site.layer is not None:
-        _set(site.layer, "activation", site.module, undo)
+        forward = partial(forwards.activation, candidate.module, is_overwritten)
+    _set(candidate.module, "forward", forward, undo)
+    if candidate.layer is not None:
+        _set(candidate.layer, "activation", candidate.module, undo)
 
 
 def _set(module: nn.Module, name: str, value: object, undo: ExitStack) -> None:
     attributes, before = vars(module), vars(module).get(name)
 
-    def put_back() -> None:
+    def restore() -> None:
         if attributes.get(name) is not value:
             return  # someone has changed it since
         if before is None:
@@ -124,5 +167,5 @@ def _set(module: nn.Module, name: str, value: object, undo: ExitStack) -> None:
         else:
             attributes[name] = before
 
-    undo.callback(put_back)
+    undo.callback(restore)
     attributes[name] = value

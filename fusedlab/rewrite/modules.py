@@ -1,6 +1,6 @@
-"""Classes that stored models name, so they must not move. Nothing but a pickle makes one.
+"""Classes that pickled models name, so they must not move. Only unpickling creates one.
 
-In such a model the activation does its dropout's work too, and the two belong together.
+In such a model, the activation module also applies the dropout, and the dropout module is a no-op.
 """
 
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from fusedlab.ops.layout import is_dense
 
 
 class Absorbed(nn.Module):
-    """Stands where the dropout stood. Its `p` and its training flag still steer the fused op."""
+    """Replaces the dropout. Its `p` and its training flag still control the fused op."""
 
     p: float
     unbatched_dims = -1  # the rank at which PyTorch takes the first dimension for the channels
@@ -39,7 +39,7 @@ class AbsorbedDropout3d(Absorbed, nn.Dropout3d):
 
 
 class FusedActivation(ActDropout):
-    """Stands where the activation stood, and does the dropout's work too."""
+    """Replaces the activation, and applies the dropout too."""
 
     dropout: Absorbed  # not a child: it has its own place in the model
 

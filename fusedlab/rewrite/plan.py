@@ -1,11 +1,24 @@
-"""From the links that were seen to the modules that change, and the reasons for the rest."""
+"""Decide which modules get another forward, and why the other pairs are skipped.
+
+1. A module changes only if it would then save fewer bytes for backward.
+2. One more kind changes, since backward would fail otherwise: an activation that saves its output,
+   before a dropout that overwrites it.
+3. A module that is in several pairs counts once.
+"""
 
 from dataclasses import dataclass, field
 
 import torch
 
 from fusedlab.observe import graph
-from fusedlab.rewrite.candidates import Link, Site, Survey, Use, objection
+from fusedlab.ops.layout import bytes_for_bits
+from fusedlab.rewrite.candidates import (
+    Candidate,
+    CandidatePair,
+    DataFlow,
+    ModuleCall,
+    why_not_fusable,
+)
 from fusedlab.rewrite.forwards import needs_one_bit
 
 
@@ -29,81 +42,83 @@ class Skip:
 
 
 @dataclass
-class Plan:
+class FusePlan:
     fused: list[Pair] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
-    changed: set[Site] = field(default_factory=set)
-    overwritten: set[Site] = field(default_factory=set)  # activations before an in-place dropout
+    changed: set[Candidate] = field(default_factory=set)
+    overwritten: set[Candidate] = field(default_factory=set)  # the activations of rule 2
 
 
-def make_plan(survey: Survey) -> Plan:
-    plan = Plan()
-    for link in dict.fromkeys(survey.links):
-        if reason := link.obstacle or _add(link, survey, plan):
-            first, second = (s.name if s else None for s in (link.activation, link.dropout))
+def make_plan(flow: DataFlow) -> FusePlan:
+    plan = FusePlan()
+    for pair in dict.fromkeys(flow.pairs):
+        if reason := pair.skip_reason or _add(pair, flow, plan):
+            first, second = (s.name if s else None for s in (pair.activation, pair.dropout))
             plan.skipped.append(Skip(first, second, reason))
     return plan
 
 
-def _add(link: Link, survey: Survey, plan: Plan) -> str | None:
+def _add(pair: CandidatePair, flow: DataFlow, plan: FusePlan) -> str | None:
     """Put the pair into the plan, or say why not."""
-    activation, dropout = link.activation, link.dropout
+    activation, dropout = pair.activation, pair.dropout
     assert activation is not None
     assert dropout is not None
-    if reason := objection(activation) or objection(dropout):
+    if reason := why_not_fusable(activation) or why_not_fusable(dropout):
         return reason
-    gains = {site: _gain(site, survey) for site in (activation, dropout)}
-    halves = {site for site, gain in gains.items() if gain > 0}
+    gains = {candidate: _gain(candidate, flow) for candidate in (activation, dropout)}
+    to_change = {candidate for candidate, gain in gains.items() if gain > 0}
     if _saves_output(activation):
-        if dropout.module.inplace:  # backward would fail
-            halves.add(activation)
+        if dropout.module.inplace:  # rule 2
+            to_change.add(activation)
             plan.overwritten.add(activation)
-            if survey.uses is not None and not needs_one_bit(activation.module):
-                gains[activation] = -sum(use.bytes for use in survey.uses[activation])  # a copy
-        elif survey.uses is None and dropout.module.p == 0:
-            halves.discard(activation)  # the next layer gets that same output, and may well hold it
-    if not halves:
-        return f"it would free nothing: {_why_nothing(dropout, survey)}"
-    if all(site.is_fused for site in halves):
+            if flow.calls is not None and not needs_one_bit(activation.module):
+                gains[activation] = -sum(call.bytes for call in flow.calls[activation])  # a copy
+        elif flow.calls is None and dropout.module.p == 0:
+            # The next layer gets that same output, and may well save it.
+            to_change.discard(activation)
+    if not to_change:
+        return f"it would free nothing: {_why_nothing(dropout, flow)}"
+    if all(candidate.is_fused for candidate in to_change):
         return "it is fused already"
-    saved = sum(gains[site] for site in halves - plan.changed)  # a shared module counts once
-    plan.changed |= halves
+    saved = sum(gains[candidate] for candidate in to_change - plan.changed)  # rule 3
+    plan.changed |= to_change
     inplace = getattr(activation.module, "inplace", False) or dropout.module.inplace
     plan.fused.append(
-        Pair(activation.name, dropout.name, inplace, None if survey.uses is None else saved)
+        Pair(activation.name, dropout.name, inplace, None if flow.calls is None else saved)
     )
     return None
 
 
-def _gain(site: Site, survey: Survey) -> int:
-    """How many bytes less this module would hold. With no example, only the sign tells."""
-    if site.is_dropout:
-        can_gain = isinstance(site.module, torch.nn.Dropout) and 0 < site.module.p < 1
+def _gain(candidate: Candidate, flow: DataFlow) -> int:
+    """How many bytes fewer this module would save. With no example, 1 if any and 0 if none."""
+    if candidate.is_dropout:
+        can_gain = isinstance(candidate.module, torch.nn.Dropout) and 0 < candidate.module.p < 1
     else:
-        can_gain = needs_one_bit(site.module)
-    if not can_gain or survey.uses is None:
+        can_gain = needs_one_bit(candidate.module)
+    if not can_gain or flow.calls is None:
         return int(can_gain)
-    return sum(_held_by_stock(site, use) - (use.elements + 7) // 8 for use in survey.uses[site])
+    calls = flow.calls[candidate]
+    return sum(_saved_by_stock(candidate, call) - bytes_for_bits(call.elements) for call in calls)
 
 
-def _held_by_stock(site: Site, use: Use) -> int:
-    if site.is_dropout:
-        has_bool_mask = use.on_cuda and not site.module.inplace
-        return use.elements if has_bool_mask else use.bytes
-    is_held_anyway = use.others_save_output if _saves_output(site) else use.others_save_input
-    return 0 if is_held_anyway else use.bytes
+def _saved_by_stock(candidate: Candidate, call: ModuleCall) -> int:
+    if candidate.is_dropout:
+        has_bool_mask = call.on_cuda and not candidate.module.inplace
+        return call.elements if has_bool_mask else call.bytes
+    savers = call.output_savers if _saves_output(candidate) else call.input_savers
+    return 0 if savers - {candidate} else call.bytes  # if another op saves it too, nothing is freed
 
 
-def _saves_output(activation: Site) -> bool:
-    """Ask PyTorch, where it depends on the activation, on `inplace` and on the release."""
+def _saves_output(activation: Candidate) -> bool:
+    """Run it to find out, since that depends on the activation, `inplace` and the release."""
     module = activation.module
     with torch.inference_mode(False), torch.enable_grad():
         output = type(module).forward(module, torch.ones(1, requires_grad=True).clone())
     return "result" in dict(graph.saved_by(output.grad_fn))
 
 
-def _why_nothing(dropout: Site, survey: Survey) -> str:
-    if survey.uses is not None and not survey.uses[dropout]:
+def _why_nothing(dropout: Candidate, flow: DataFlow) -> str:
+    if flow.calls is not None and not flow.calls[dropout]:
         return "no gradient flows through it"
     if isinstance(dropout.module, torch.nn.Dropout):
         return f"a dropout with p={dropout.module.p:g} holds no mask"

@@ -154,11 +154,11 @@ def test_the_model_is_the_same_but_for_its_masks(name, with_example):
     assert all(module.training for module in net.modules())
     assert fusedlab.fuse(net, *example).fused == []
 
-    twin = pickle.loads(pickle.dumps(copy.deepcopy(net)))
-    for each in (net, twin):
+    copied = pickle.loads(pickle.dumps(copy.deepcopy(net)))
+    for each in (net, copied):
         assert all(map(torch.equal, outputs(each, x), outputs(stock, x)))
     trained = []
-    for each in (copy.deepcopy(net), twin):
+    for each in (copy.deepcopy(net), copied):
         torch.manual_seed(1)
         assert (
             fusedlab.explain(
@@ -236,9 +236,9 @@ def test_each_module_alone_computes_and_writes_what_it_did(act, drop, inplace):
     for fused, original in zip(net, stock, strict=True):
         for training in (True, False):
             leaf = torch.randn(32, 32, 2, requires_grad=True)
-            x, twin = leaf.clone(), leaf.clone()
-            got, want = fused.train(training)(x), original.train(training)(twin)
-            assert (got is x, torch.equal(x, leaf)) == (want is twin, torch.equal(twin, leaf))
+            x, copied = leaf.clone(), leaf.clone()
+            got, want = fused.train(training)(x), original.train(training)(copied)
+            assert (got is x, torch.equal(x, leaf)) == (want is copied, torch.equal(copied, leaf))
             if training and isinstance(original, drop):
                 assert (got == 0).float().mean() == pytest.approx(0.5, abs=0.06)
                 want = leaf * (got != 0) * 2

@@ -1,18 +1,18 @@
 import pytest
 from torch import nn
 
-from fusedlab.bench import holding
+from fusedlab.bench import lean
+from fusedlab.bench.lean import ModelCase
 from fusedlab.bench.models import resnet
-from fusedlab.bench.zoo import Specimen
 
 
 def test_it_measures_the_models_that_it_can_and_names_the_missing_libraries(monkeypatch):
-    zoo = {
-        "small": Specimen("torch", lambda _: resnet((8,), 4), (8, 3, 32, 32), "Residual"),
-        "absent": Specimen("no_such_library", lambda _: nn.Identity(), (1, 1), ""),
+    cases = {
+        "small": ModelCase("torch", lambda _: resnet((8,), 4), (8, 3, 32, 32), "Residual"),
+        "absent": ModelCase("no_such_library", lambda _: nn.Identity(), (1, 1), ""),
     }
-    monkeypatch.setattr(holding, "ZOO", zoo)
-    result = holding.beside_checkpoints("cpu", 0.01)
+    monkeypatch.setattr(lean, "MODELS", cases)
+    result = lean.beside_checkpoints("cpu", 0.01)
     assert result.title.endswith("pip install no_such_library)")
     assert [row[0] for row in result.rows] == ["small", "median"]
     row = dict(zip(result.columns, result.rows[0], strict=True))

@@ -1,0 +1,162 @@
+"""What `lean` saves and costs on whole models, beside checkpointing and `torch.compile`.
+
+The models are small versions of nine from transformers, timm and torchvision, with random weights.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fusedlab.bench.compiler import compile_obstacle, compiled
+from fusedlab.bench.result import SuiteResult
+from fusedlab.bench.timing import interleaved
+from fusedlab.memory.measure import measure
+from fusedlab.recompute.lean import lean
+
+_VOCABULARY = 512
+_TEXT = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
+_DECODER = _TEXT | {"use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
+_T5 = {"d_model": 256, "d_ff": 1024, "num_layers": 4, "num_heads": 4}
+
+
+class ModelCase(NamedTuple):
+    library: str
+    make: Callable[[Any], nn.Module]  # takes the imported library
+    shape: tuple[int, ...]  # of a batch of tokens or of images
+    block: str  # the class that gradient checkpointing wraps
+
+    def build(self, device: str) -> nn.Module:
+        return self.make(import_module(self.library)).to(device).train()
+
+    def batch(self, device: str) -> Tensor:
+        if len(self.shape) == 2:
+            return torch.randint(_VOCABULARY, self.shape, device=device)
+        return torch.randn(self.shape, device=device)
+
+
+def _text(model: str, config: str, block: str, **sizes: object) -> ModelCase:
+    def make(transformers: Any) -> nn.Module:
+        settings = getattr(transformers, config)(vocab_size=_VOCABULARY, **sizes)
+        return getattr(transformers, model)(settings)
+
+    return ModelCase("transformers", make, (4, 256), block)
+
+
+def _timm(name: str, side: int, block: str, **sizes: int) -> ModelCase:
+    return ModelCase(
+        "timm", lambda timm: timm.create_model(name, **sizes), (8, 3, side, side), block
+    )
+
+
+def _torchvision(name: str, batch: int, block: str) -> ModelCase:
+    shape = (batch, 3, 128, 128)
+    return ModelCase("torchvision", lambda vision: vision.models.get_model(name), shape, block)
+
+
+MODELS = {
+    "bert": _text("BertModel", "BertConfig", "BertLayer", **_TEXT, intermediate_size=1024),
+    "gpt2": _text("GPT2Model", "GPT2Config", "GPT2Block", **_DECODER),
+    "llama": _text(
+        "LlamaModel", "LlamaConfig", "LlamaDecoderLayer", **_DECODER, intermediate_size=688
+    ),
+    "t5": _text("T5EncoderModel", "T5Config", "T5Block", **_T5, feed_forward_proj="gated-gelu"),
+    "vit": _timm("vit_tiny_patch16_224", 224, "Block", depth=6),
+    "convnext": _timm("convnext_atto", 128, "ConvNeXtBlock"),
+    "resnet50": _torchvision("resnet50", 8, "Bottleneck"),
+    "efficientnet": _torchvision("efficientnet_b0", 8, "MBConv"),
+    "densenet": _torchvision("densenet121", 4, "_DenseLayer"),
+}
+COMPILED = ("gpt2", "llama", "vit", "resnet50")  # each takes about a minute to compile
+Alternative = Callable[[nn.Module, ModelCase], Callable[[Tensor], Any]]
+
+
+def beside_checkpoints(device: str, seconds: float) -> SuiteResult:
+    return _table("checkpoint", _checkpointed, MODELS, device, seconds)
+
+
+def beside_compiler(device: str, seconds: float) -> SuiteResult:
+    if obstacle := compile_obstacle(device):
+        return SuiteResult(f"lean beside compile (not run: {obstacle})", _columns("compile"), ())
+    cases = {name: MODELS[name] for name in COMPILED}
+    return _table("compile", lambda model, _: compiled(model), cases, device, seconds)
+
+
+def _table(
+    name: str, alternative: Alternative, cases: Mapping[str, ModelCase], device: str, seconds: float
+) -> SuiteResult:
+    missing = sorted({each.library for each in cases.values() if not find_spec(each.library)})
+    rows: list[tuple[Any, ...]] = [
+        (model, *_compare(case, alternative, device, seconds))
+        for model, case in cases.items()
+        if case.library not in missing
+    ]
+    if rows:
+        _, *columns = zip(*rows, strict=True)
+        rows.append(("median", *map(median, columns)))
+    title = f"lean beside {name}: a training step, as a share of stock's"
+    title += f" (not all run: pip install {' '.join(missing)})" if missing else ""
+    return SuiteResult(title, _columns(name), tuple(rows))
+
+
+def _columns(alternative: str) -> tuple[str, ...]:
+    shares = (f"{who} {what}" for who in ("lean", alternative) for what in ("held", "peak", "time"))
+    return ("model", "stock held MiB", "stock peak MiB", *shares)
+
+
+def _compare(case: ModelCase, alternative: Alternative, device: str, seconds: float) -> list[float]:
+    model, batch = case.build(device), case.batch(device)
+    model_copy = copy.deepcopy(model)
+    steps = {
+        "stock": partial(_step, model, partial(_loss, model), batch),
+        "lean": partial(_step, model, partial(_lean_loss, model), batch),
+        "alternative": partial(
+            _step, model_copy, partial(_loss, alternative(model_copy, case)), batch
+        ),
+    }
+    times = interleaved(steps, seconds=seconds, device=device)
+    stock, *others = [(*_held_and_peak(step), times[name]) for name, step in steps.items()]
+    shares = [mine / usual for other in others for mine, usual in zip(other, stock, strict=True)]
+    return [stock[0] / 2**20, stock[1] / 2**20, *shares]
+
+
+def _held_and_peak(step: Callable[[], None]) -> tuple[int, int]:
+    """The bytes that are allocated when backward begins, and at the peak."""
+    measure(step)  # a compiled model compiles again for it, and traces a backward pass
+    report = measure(step)
+    start = next(at for at, sample in enumerate(report.over_time) if sample.in_backward)
+    return report.over_time[start - 1].live_bytes, report.peak_bytes
+
+
+def _step(model: nn.Module, loss: Callable[[Tensor], Tensor], batch: Tensor) -> None:
+    loss(batch).backward()
+    model.zero_grad()
+
+
+def _loss(model: Callable[[Tensor], Any], batch: Tensor) -> Tensor:
+    output = model(batch)
+    return getattr(output, "last_hidden_state", output).square().mean()
+
+
+def _lean_loss(model: nn.Module, batch: Tensor) -> Tensor:
+    with lean():
+        return _loss(model, batch)
+
+
+def _checkpointed(model: nn.Module, case: ModelCase) -> nn.Module:
+    for module in model.modules():
+        if type(module).__name__ == case.block:
+            module.forward = partial(_checkpoint, module.forward)
+    return model
+
+
+def _checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    copies = [list(each) if isinstance(each, list) else each for each in args]  # DenseNet appends
+    return checkpoint(forward, *copies, use_reentrant=False, **kwargs)
