@@ -1,15 +1,20 @@
-"""Learn, debug and fuse in-place operations in PyTorch autograd."""
+"""Learn, debug and fuse in-place operations in PyTorch autograd.
 
-from typing import Any
+A tool is imported when it is first used.
+"""
 
-from fusedlab import functional, nn
-from fusedlab.faults.data import Finding
-from fusedlab.faults.explain import Explanation, explain, watch
-from fusedlab.memory.measure import MemoryReport, compare, estimate, estimate_for_cuda, measure
-from fusedlab.ops.backends import backend_for, use_backend
-from fusedlab.recompute.lean import lean
-from fusedlab.recompute.report import LeanReport
-from fusedlab.rewrite.fuse import FuseReport, fuse
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusedlab import functional, nn
+    from fusedlab.faults.data import Finding
+    from fusedlab.faults.explain import Explanation, explain, watch
+    from fusedlab.memory.measure import MemoryReport, compare, estimate, estimate_for_cuda, measure
+    from fusedlab.ops.backends import backend_for, use_backend
+    from fusedlab.recompute.lean import lean
+    from fusedlab.recompute.report import LeanReport
+    from fusedlab.rewrite.fuse import FuseReport, fuse
 
 __all__ = [
     "Explanation",
@@ -30,6 +35,29 @@ __all__ = [
     "use_backend",
     "watch",
 ]
+_DEFINED_IN = {
+    "faults.data": ("Finding",),
+    "faults.explain": ("Explanation", "explain", "watch"),
+    "memory.measure": ("MemoryReport", "compare", "estimate", "estimate_for_cuda", "measure"),
+    "ops.backends": ("backend_for", "use_backend"),
+    "recompute.lean": ("lean",),
+    "recompute.report": ("LeanReport",),
+    "rewrite.fuse": ("FuseReport", "fuse"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("functional", "nn"):
+        return import_module(f"fusedlab.{name}")
+    for module, names in _DEFINED_IN.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"fusedlab.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'fusedlab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -22,8 +22,7 @@ from fusedlab.faults.record.packing import Packing, Token
 from fusedlab.faults.record.saves import Save
 from fusedlab.faults.reruns import Reruns
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import COMPILED, Call, Op, tensors_in
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import COMPILED, Call, Interceptor, Op, tensors_in
 from fusedlab.observe.internals import never_compiled
 from fusedlab.observe.places import Locator, Place
 

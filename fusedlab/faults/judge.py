@@ -13,8 +13,7 @@ from fusedlab.faults.record.ledger import EXPORTS, Ledger
 from fusedlab.faults.record.nodes import NodeRecord
 from fusedlab.faults.record.saves import Keeper, Save, Write
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Call, Interceptor
 
 # Some saves serve one input's gradient alone, or none: they do no harm unless that is computed.
 _SERVES: dict[str, dict[str, int | None]] = {

@@ -24,8 +24,7 @@ from fusedlab.faults.record.saves import Save
 from fusedlab.faults.record.undeclared import FunctionInput, UndeclaredWrites
 from fusedlab.faults.refusals import refusal_in, refused_tensor
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, Observer, Op, tensors_in
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Call, Interceptor, Observer, Op, tensors_in
 from fusedlab.observe.internals import Node
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.patches import observing

@@ -11,8 +11,8 @@ from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.nodes import NodeRecord
 from fusedlab.faults.record.packing import Recomputed, Token
 from fusedlab.faults.record.saves import Save, Write
-from fusedlab.observe.interceptor import Interceptor
-from fusedlab.observe.layouts import parts_of
+from fusedlab.observe.calls import Interceptor
+from fusedlab.observe.storages import parts_of
 
 
 class Reruns:

@@ -1,17 +1,17 @@
 """The plain data of one run's memory."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fusedlab.observe.places import Place
 
 
-class Part(StrEnum):
+class BudgetPart(StrEnum):
     """The parts of the budget, from the bottom of the picture up."""
 
     WEIGHTS = "weights"  # parameters and buffers
@@ -44,9 +44,6 @@ class Held:
     def module(self) -> str:
         return (self.place and self.place.module) or "no module"
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.bytes, self.node, self.place))
-
 
 @dataclass(frozen=True, repr=False)
 class Usage:
@@ -56,7 +53,7 @@ class Usage:
     estimated: bool
     over_time: tuple[Sample, ...]
     held: tuple[Held, ...]
-    stacks: tuple[tuple[int, ...], ...]  # for each sample, the bytes of each Part
+    stacks: tuple[tuple[int, ...], ...]  # for each sample, the bytes of each BudgetPart
     layers: tuple[tuple[int, str], ...]  # the sample at which each module, or "", begins to save
     unseen: tuple[str, ...]
     lean_would_free: int
@@ -74,7 +71,7 @@ class Usage:
     @property
     def budget(self) -> dict[str, int]:
         """Who has the `total_bytes`, at the moment of that peak."""
-        return dict(zip(map(str, Part), max(self.stacks, key=sum), strict=True))
+        return dict(zip(map(str, BudgetPart), max(self.stacks, key=sum), strict=True))
 
     @property
     def saved_bytes(self) -> int:

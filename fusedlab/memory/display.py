@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from fusedlab.draw.tables import Cell, Rows, size, unit_for
-from fusedlab.memory.data import Held, Part, Usage
+from fusedlab.memory.data import BudgetPart, Held, Usage
 from fusedlab.observe.places import where
 
 _LARGEST = 6
@@ -42,17 +42,17 @@ def tables(usage: Usage) -> list[Rows]:
 def outlook(usage: Usage) -> list[str]:
     """What a real training run would add, and what would help."""
     sentences = []
-    most = dict(zip(Part, map(max, zip(*usage.stacks, strict=True)), strict=True))
-    at = list(Part).index(Part.OPTIMIZER)
-    later = max(sum(stack) - stack[at] for stack in usage.stacks) + most[Part.OPTIMIZER]
+    most = dict(zip(BudgetPart, map(max, zip(*usage.stacks, strict=True)), strict=True))
+    at = list(BudgetPart).index(BudgetPart.OPTIMIZER)
+    later = max(sum(stack) - stack[at] for stack in usage.stacks) + most[BudgetPart.OPTIMIZER]
     if later > 1.02 * usage.total_bytes:
         sentences.append(
             "This step made the optimizer's state. A later one holds it from the start, and would "
             f"peak at about {size(later)} in all."
         )
-    elif most[Part.WEIGHTS] and most[Part.GRADIENTS] and not most[Part.OPTIMIZER]:
+    elif most[BudgetPart.WEIGHTS] and most[BudgetPart.GRADIENTS] and not most[BudgetPart.OPTIMIZER]:
         sentences.append(
-            f"No optimizer state was seen. Adam's would add {size(2 * most[Part.GRADIENTS])}."
+            f"No optimizer state was seen. Adam's would add {size(2 * most[BudgetPart.GRADIENTS])}."
         )
     if freed := usage.lean_would_free:
         sentences.append(

@@ -1,7 +1,14 @@
-"""Run on fake tensors, which have shapes and no values, and count their storages."""
+"""`estimate`: a dry run on fake tensors, which have shapes and no values.
 
+1. Each real tensor is swapped for a fake one as it enters a call (`observe/sandbox.py`).
+2. A dispatch mode counts the storages that each op returns, in place of the profiler.
+3. Files stay as they are (`observe/files.py`), and no fake tensor stays behind (`fake_cleanup.py`).
+"""
+
+import sys
+import tempfile
+import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import FrameType
@@ -16,32 +23,43 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode_stack,
 )
 
-from fusedlab.memory.books import Books, Change, Stream
 from fusedlab.memory.data import Usage
-from fusedlab.memory.holdings import Holdings
-from fusedlab.memory.leftovers import leaving_no_fakes
-from fusedlab.memory.lstm import workspace_bytes
-from fusedlab.memory.run import keeping_books, sum_up
+from fusedlab.memory.fake_cleanup import has_fake, leaving_no_fakes
+from fusedlab.memory.recorder import MemoryRecorder
+from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, tensors_in
-from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
+from fusedlab.observe.calls import Call, Interceptor
+from fusedlab.observe.files import Overlay
+from fusedlab.observe.interrupts import interrupt_safe
+from fusedlab.observe.objects import tensors_in
 from fusedlab.observe.patches import Patches
 from fusedlab.observe.sandbox import Twins, sandbox
+from fusedlab.observe.storages import StorageTable
 
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 _READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_PAGE, _CACHE_LINE, _FLOAT = 4096, 64, 4
+_WAIT_FOR_THREADS = 2.0  # seconds
 
 
 def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usage:
-    stream: Stream = []
-    holdings = _FakeHoldings(root, Books(stream.append, internals.identity), like_cuda)
-    with leaving_no_fakes(run), _faking(holdings, stream):
-        _saying_why(run)
-    return sum_up(holdings, stream, "cuda" if like_cuda else "fake tensors", estimated=True)
+    log: AllocationLog = []
+    trace = MemoryTrace(log.append, lambda tensor: id(internals.storage_of(tensor)))
+    recorder = _FakeRecorder(root, trace, like_cuda)
+    counter = _StorageCounter(recorder, log)
+    try:
+        with (
+            leaving_no_fakes(run, lambda: bool(counter.alive.values())),
+            _faking(recorder, counter),
+        ):
+            _run_with_note(run)
+    finally:
+        counter.alive.clear()
+    return recorder.usage(log, "cuda" if like_cuda else "fake tensors", estimated=True)
 
 
-def _saying_why(run: Callable[[], object]) -> None:
+def _run_with_note(run: Callable[[], object]) -> None:
     try:
         run()
     except RuntimeError as error:
@@ -53,22 +71,72 @@ def _saying_why(run: Callable[[], object]) -> None:
         raise
 
 
+class _FakeMode(fake_tensor.FakeTensorMode):
+    """A fake tensor brings its mode into every op that it meets, also after the run."""
+
+    is_over = False
+
+    def dispatch(self, *args: Any, **kwargs: Any) -> Any:
+        if self.is_over:
+            raise RuntimeError(
+                "this is a fake tensor, with no values, that was stored during fusedlab.estimate. "
+                "Clear the cache or list that holds it, or build that object again."
+            )
+        return super().dispatch(*args, **kwargs)
+
+
 @interrupt_safe
-def _faking(holdings: Holdings, stream: Stream) -> Iterator[None]:
-    mode = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+def _faking(recorder: MemoryRecorder, counter: "_StorageCounter") -> Iterator[None]:
+    mode = _FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
-    def make_twin(tensor: Tensor) -> Tensor:
-        twin = _fake_twin(mode, tensor)
-        holdings.interceptor.tell(holdings.books.count_as_one, twin, tensor)
-        return twin
+    def make_fake(tensor: Tensor) -> Tensor:
+        fake = _fake_of(mode, tensor)
+        recorder.interceptor.tell(recorder.trace.count_as_one, fake, tensor)
+        if (storage := internals.storage_of(fake)) is not None and storage not in counter.alive:
+            counter.alive[storage] = (0, 0)  # the run did not allocate it
+        return fake
 
-    holdings.interceptor = twins = Twins(holdings, _is_real, make_twin)
+    recorder.interceptor = copies = Twins(recorder, _is_real, make_fake)
     try:
-        counter = _StorageCounter(holdings, stream)
-        with sandbox(twins), _swaps, mode, counter, keeping_books(holdings):
+        with _keeping_files(copies), sandbox(copies), _patches, mode, counter, recorder.recording():
             yield
-    finally:  # its weak references to the real tensors would break `torch.utils.swap_tensors`
+    finally:
+        mode.is_over = True
+        # Its weak references to the real tensors would break `torch.utils.swap_tensors`.
         mode.fake_tensor_converter = fake_tensor.FakeTensorConverter()
+
+
+@interrupt_safe
+def _keeping_files(interceptor: Interceptor) -> Iterator[None]:
+    def is_the_function() -> bool:
+        """A library that is imported on the way may make folders that it needs later."""
+        if not (interceptor.follows_this_thread() or internals.running_node()):
+            return False
+        return _imports_running() <= imports_before
+
+    imports_before = _imports_running()
+    with (
+        tempfile.TemporaryDirectory(prefix="fusedlab-") as folder,
+        Overlay(folder, [], may_start_programs=False, applies=is_the_function).installed(),
+    ):
+        try:
+            yield
+        finally:  # a thread may still be writing a checkpoint
+            deadline = time.monotonic() + _WAIT_FOR_THREADS
+            for thread in list(interceptor.threads):
+                if thread.is_alive() and not thread.daemon:
+                    thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _imports_running() -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return sum(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
+
+
+def _save_no_fakes(original: Callable[..., None], obj: object, *args: Any, **kwargs: Any) -> None:
+    """For a thread pool that is older than the run, whose files are not redirected."""
+    if _get_current_dispatch_mode_stack() or not has_fake(obj, limit=10_000):
+        original(obj, *args, **kwargs)
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -89,10 +157,12 @@ def _swap_fakes(original: Callable[..., None], one: Tensor, other: Tensor) -> No
         torch._C._swap_tensor_impl(one, other)
 
 
-_swaps = Patches([("torch.utils", "swap_tensors", _swap_fakes, None)])
+_patches = Patches(
+    [("torch.utils", "swap_tensors", _swap_fakes, None), ("torch", "save", _save_no_fakes, None)]
+)
 
 
-def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
+def _fake_of(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
     convert = partial(mode.fake_tensor_converter.from_real_tensor, mode)
     with _disable_current_modes():
         if not tensor.is_leaf:  # its history is real, so backward has to end here
@@ -102,21 +172,21 @@ def _fake_twin(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
         return convert(tensor)
 
 
-class _FakeHoldings(Holdings):
-    def __init__(self, root: FrameType, books: Books, like_cuda: bool) -> None:
-        super().__init__(root, books)
+class _FakeRecorder(MemoryRecorder):
+    def __init__(self, root: FrameType, trace: MemoryTrace, like_cuda: bool) -> None:
+        super().__init__(root, trace)
         self._like_cuda = like_cuda
 
     def before(self, call: Call) -> None:
         super().before(call)
         if call.name in _RECURRENT and (self._like_cuda or call.tensors[0].is_cuda):
-            self.books.cannot_count(
+            self.trace.cannot_count(
                 "what cuDNN keeps for a recurrent layer, which only a GPU can tell"
             )
         elif call.name.startswith("conv"):
-            self.books.cannot_count("the scratch memory of convolutions")
+            self.trace.cannot_count("the scratch memory of convolutions")
         elif call.name == "scaled_dot_product_attention" and _is_masked_by_transformers(call):
-            self.books.cannot_count(
+            self.trace.cannot_count(
                 "what transformers saves by dropping a needless attention mask, which it does "
                 "only for real tensors, so this may be too high"
             )
@@ -133,10 +203,10 @@ class _FakeHoldings(Holdings):
 class _StorageCounter(TorchDispatchMode):
     """Misses what a kernel allocates for itself, which is why the result is an estimate."""
 
-    def __init__(self, holdings: Holdings, stream: Stream) -> None:
+    def __init__(self, recorder: MemoryRecorder, log: AllocationLog) -> None:
         super().__init__()
-        self._holdings, self._stream = holdings, stream
-        self._live: dict[int, weakref.ref[Any]] = {}
+        self._recorder, self._log = recorder, log
+        self.alive = StorageTable[tuple[int, int]](lambda each: self._add(each[0], -each[1]))
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -149,32 +219,21 @@ class _StorageCounter(TorchDispatchMode):
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         if func is torch.ops.aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
-            result = (*result[:3], result[3].new_empty(workspace_bytes(args[0], result[0])))
-            self._holdings.books.cannot_count(
+            result = (*result[:3], result[3].new_empty(_lstm_workspace_bytes(args[0], result[0])))
+            self._recorder.trace.cannot_count(
                 "the scratch memory of an LSTM, which can be several times its weights"
             )
         if outputs := tensors_in(result):
-            inputs = map(internals.storage_of, tensors_in((args, kwargs)))
-            old = {internals.identity(storage) for storage in inputs if storage is not None}
-            for output in outputs:
-                self._count(output, old)
+            inputs = list(map(internals.storage_of, tensors_in((args, kwargs))))
+            for storage in map(internals.storage_of, outputs):
+                if storage is not None and storage not in inputs and storage not in self.alive:
+                    self.alive[storage] = allocation = id(storage), storage.nbytes()
+                    self._add(*allocation)
         return result
 
-    def _count(self, tensor: Tensor, old: set[int]) -> None:
-        storage = internals.storage_of(tensor)
-        if storage is None or (key := internals.identity(storage)) in old or key in self._live:
-            return
-        self._live[key] = weakref.ref(storage, partial(self._free, key, storage.nbytes()))
-        self._change(key, storage.nbytes())
-
-    @holds_interrupts
-    def _free(self, key: int, size: int, _: object) -> None:
-        del self._live[key]
-        self._change(key, -size)
-
-    def _change(self, address: int, size: int) -> None:
-        if size and self._holdings.books.is_open:
-            self._stream.append(Change(address, size, self._holdings.backward_depth > 0))
+    def _add(self, address: int, size: int) -> None:
+        if size and self._recorder.trace.is_open:
+            self._log.append(Allocation(address, size, self._recorder.backward_depth > 0))
 
 
 def _dropout_as_on_cuda(
@@ -223,3 +282,28 @@ def _refuse_values(name: str, /, *args: Any, **kwargs: Any) -> NoReturn:
         f"`{name}` needs real values, and estimate runs on fake tensors, which have only shapes. "
         "Leave that step out, or use fusedlab.measure."
     ) from None
+
+
+def _lstm_workspace_bytes(input: Tensor, output: Tensor) -> int:
+    """What oneDNN saves for one layer and direction. On fake tensors, PyTorch says 0 bytes."""
+    steps, batch, hidden = output.shape
+    item, widest = input.element_size(), max(input.size(-1), hidden)
+    rows, state_rows = steps * batch, 2 * (steps + 1) * batch
+    areas = (
+        rows * _padded(4 * hidden, item),  # the gates
+        rows * _padded(hidden, item),
+        *[state_rows * _padded(widest, item)] * 2,  # the states, by layer and by step
+        state_rows * _padded(widest, _FLOAT),
+        *[state_rows * hidden * _FLOAT] * 2,  # the cells
+    )
+    return sum(_round_up(area, _PAGE) for area in areas)
+
+
+def _padded(width: int, item: int) -> int:
+    """A row's bytes: whole cache lines, and never a multiple of 256 elements."""
+    row = _round_up(width * item, _CACHE_LINE)
+    return row + _CACHE_LINE * (row % (256 * item) == 0)
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step

@@ -13,11 +13,10 @@ from fusedlab.draw.html import prose_html
 from fusedlab.draw.tables import html_table, text_table
 from fusedlab.memory import display as view
 from fusedlab.memory import profiler
-from fusedlab.memory.books import Books, real_address
 from fusedlab.memory.data import Usage
-from fusedlab.memory.holdings import Holdings
 from fusedlab.memory.picture import draw_memory
-from fusedlab.memory.run import keeping_books, sum_up
+from fusedlab.memory.recorder import MemoryRecorder
+from fusedlab.memory.trace import MemoryTrace, real_address
 from fusedlab.observe.patches import observing
 
 if TYPE_CHECKING:
@@ -26,9 +25,29 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class MemoryReport(Usage):
-    """The peak, the live bytes over time, and what was held for backward."""
+    """Where a run's memory went. `measure` and `estimate` make one, and it prints as tables.
+
+    Attributes:
+        peak_bytes: The most that was alive at once, of what the run allocated.
+        total_bytes: The peak with what was there before, such as weights. This has to fit.
+        budget: Who has the `total_bytes`: weights, gradients, held activations and so on.
+        saved_bytes: The most that was held for backward at once, parameters apart.
+        by_node, by_module, by_line: Those bytes, by whoever saved each storage first.
+        held: The same storages, one by one.
+        over_time: `live_bytes` and `in_backward` after each allocation and release.
+        device, estimated: Where it ran.
+        unseen: What the figures leave out in this run.
+        lean_would_free: An estimate of how many of the `saved_bytes` `lean` would free.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> x = torch.ones(1024, requires_grad=True)
+        >>> fusedlab.measure(lambda: x.exp().sum().backward()).by_node
+        {'ExpBackward0': 4096}
+    """
 
     def plot(self) -> "Figure":
+        """Memory over the step, stacked by the budget's parts. It needs matplotlib."""
         return Comparison({"this run": self}).plot()
 
     def drawing(self) -> Drawing:
@@ -70,27 +89,99 @@ class Comparison:
 
 
 def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
-    """Run `fn(*args, **kwargs)` once, and report the memory that it allocates and holds."""
+    """Run a function once, for real, and report the memory that it allocates and holds.
+
+    Args:
+        fn: Usually one training step, on the CPU or an accelerator.
+        *args, **kwargs: Passed to `fn`.
+
+    Returns:
+        A `MemoryReport`.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        RuntimeError: Inside another profiler, or if `fn` allocates nothing.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> fusedlab.measure(torch.ones, 1024).peak_bytes
+        4096
+    """
     run = _bound(fn, args, kwargs)
-    holdings = Holdings(sys._getframe(), Books(profiler.mark, real_address))
-    with profiler.profiling() as events, observing(holdings.interceptor), keeping_books(holdings):
+    recorder = MemoryRecorder(sys._getframe(), MemoryTrace(profiler.mark, real_address))
+    with profiler.profiling() as events, observing(recorder.interceptor), recorder.recording():
         run()
-    device, stream = profiler.read(events)
-    return MemoryReport(**vars(sum_up(holdings, stream, device, estimated=False)))
+    device, log = profiler.read(events)
+    return MemoryReport(**vars(recorder.usage(log, device, estimated=False)))
 
 
 def estimate(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
-    """`measure` on fake tensors: quick, at any size, and real tensors stay as they are."""
+    """`measure` as a dry run on fake tensors: quick, at any size, and with no memory.
+
+    Real tensors, modules, optimizers, random generators and files stay as they are.
+
+    Args:
+        fn: Usually one training step. It may not read values, as `.item()` does.
+        *args, **kwargs: Passed to `fn`.
+
+    Returns:
+        A `MemoryReport`. It leaves out what a kernel allocates for itself.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+        ValueError: If a model has lazy layers that have not run yet.
+        RuntimeError: If `fn` needs real values, or an op that fake tensors lack.
+        PermissionError: If `fn` starts another program.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> fusedlab.estimate(torch.ones, 2**38).peak_bytes // 2**30
+        1024
+    """
     return _estimate(_bound(fn, args, kwargs), sys._getframe(), like_cuda=False)
 
 
 def estimate_for_cuda(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
-    """`estimate` for CPU code, with dropout saving a bool mask as it does on CUDA."""
+    """`estimate` for CPU code, with dropout saving a bool mask as it does on CUDA.
+
+    Args:
+        fn: Usually one training step, with its tensors on the CPU.
+        *args, **kwargs: Passed to `fn`.
+
+    Returns:
+        A `MemoryReport`.
+
+    Raises:
+        TypeError, ValueError, RuntimeError, PermissionError: As `estimate` does.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> x = torch.ones(1024, requires_grad=True)
+        >>> fusedlab.estimate_for_cuda(torch.nn.Dropout(), x).saved_bytes
+        1024
+    """
     return _estimate(_bound(fn, args, kwargs), sys._getframe(), like_cuda=True)
 
 
 def compare(reports: Mapping[str, MemoryReport]) -> Comparison:
-    """Put reports side by side, as in `compare({"stock": before, "fused": after})`."""
+    """Put memory reports side by side.
+
+    Args:
+        reports: Results of `measure` or `estimate`, by name. The first is the baseline.
+
+    Returns:
+        An object that prints as a table, draws itself in a notebook, and has `plot()`.
+
+    Raises:
+        TypeError: If `reports` is empty, or holds anything else.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> sizes = {"large": 4096, "small": 1024}
+        >>> reports = {name: fusedlab.measure(torch.ones, n) for name, n in sizes.items()}
+        >>> "large peak ÷ this" in str(fusedlab.compare(reports))
+        True
+    """
     is_named = isinstance(reports, Mapping) and len(reports) > 0
     if not is_named or not all(isinstance(report, MemoryReport) for report in reports.values()):
         raise TypeError("compare needs a dict from names to results of measure or estimate")

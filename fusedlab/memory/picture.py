@@ -8,7 +8,7 @@ from fusedlab.draw.charts import axis
 from fusedlab.draw.drawing import Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SLATE, TEAL
 from fusedlab.draw.tables import size, unit_for
-from fusedlab.memory.data import Part, Usage
+from fusedlab.memory.data import BudgetPart, Usage
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 640, 44, 450, 42
 _COLUMNS = 200  # each shows the highest of the samples that it stands for
@@ -16,12 +16,12 @@ _MOST_LAYERS = 40
 _LETTER = 6.2  # the width of one, in an axis label
 # Without colour: neighbours differ in lightness, what is held has stripes, and the key is in order.
 _PAINTS = {
-    Part.WEIGHTS: (SLATE, 0.9),
-    Part.OPTIMIZER: (PURPLE, 0.35),
-    Part.GRADIENTS: (GREEN, 0.7),
-    Part.INPUTS: (TEAL, 0.2),
-    Part.HELD: (BLUE, 0.3),
-    Part.TEMPORARIES: (ORANGE, 0.55),
+    BudgetPart.WEIGHTS: (SLATE, 0.9),
+    BudgetPart.OPTIMIZER: (PURPLE, 0.35),
+    BudgetPart.GRADIENTS: (GREEN, 0.7),
+    BudgetPart.INPUTS: (TEAL, 0.2),
+    BudgetPart.HELD: (BLUE, 0.3),
+    BudgetPart.TEMPORARIES: (ORANGE, 0.55),
 }
 
 
@@ -93,17 +93,17 @@ class _Chart:
             runs = (list(run) for _, run in groupby(columns, key=lambda column: column[2][level]))
             return tuple((x, run[0][2][level]) for run in runs for x in (run[0][0], run[-1][1]))
 
-        for level, part in enumerate(Part):
+        for level, part in enumerate(BudgetPart):
             if any(ys[level] != ys[level + 1] for *_, ys in columns):
                 colour, opacity = _PAINTS[part]
                 points = outline(level) + outline(level + 1)[::-1]
                 self.drawing.add(Line(points, colour, 0, fill=colour, opacity=opacity))
-        held = list(Part).index(Part.HELD)
+        held = list(BudgetPart).index(BudgetPart.HELD)
         for x in range(_LEFT + 3, _RIGHT, 6):
             ys = next(ys for _, right, ys in columns if x < right)
             if ys[held] - ys[held + 1] > 1:
                 self.drawing.add(Line(((x, ys[held]), (x, ys[held + 1])), BLUE, 1.2))
-        self.drawing.add(Line(outline(len(Part)), INK, 1))
+        self.drawing.add(Line(outline(len(BudgetPart)), INK, 1))
 
     def _key(self) -> None:
         """With each part's size at the peak, which a triangle marks."""
@@ -120,7 +120,9 @@ class _Chart:
         )
         is_used = map(any, zip(*usage.stacks, strict=True))
         rows = [
-            row for row, used in zip(zip(Part, peak, strict=True), is_used, strict=True) if used
+            row
+            for row, used in zip(zip(BudgetPart, peak, strict=True), is_used, strict=True)
+            if used
         ]
         for row, (part, count) in enumerate(reversed(rows)):
             y, (colour, opacity) = _TOP + 6 + 17 * row, _PAINTS[part]
@@ -129,7 +131,7 @@ class _Chart:
                 Text(left + 22, y, part, 11.5),
                 Text(_WIDTH - 4, y, f"{count / self.scale:.1f}", 11.5, anchor="end"),
             )
-            for x in (left + 2, left + 8, left + 14) * (part is Part.HELD):
+            for x in (left + 2, left + 8, left + 14) * (part is BudgetPart.HELD):
                 self.drawing.add(Line(((x, y - 6), (x, y + 6)), BLUE, 1.2))
 
     def _layers(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusedlab.memory.books import Change, Stream
+from fusedlab.memory.trace import Allocation, AllocationLog
 from fusedlab.observe.interrupts import interrupt_safe
 
 _C: Any = torch._C
@@ -31,7 +31,9 @@ def profiling() -> Iterator[Any]:
             level = ctypes.c_int.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_log_level")
             stack.callback(setattr, level, "value", level.value)
             level.value = max(level.value, _ERRORS_ONLY)
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        profiler = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True)
+        # The event tree leaves out a root event on an accelerator, such as a free between two ops.
+        with profiler, _C._profiler._RecordFunctionFast("fusedlab.measure"):
             yield profiler
 
 
@@ -40,13 +42,13 @@ def mark(tick: int) -> None:
         pass
 
 
-def read(profiler: Any) -> tuple[str, Stream]:
-    """The device that the run used, which is the CPU only if it used no other, and its stream."""
+def read(profiler: Any) -> tuple[str, AllocationLog]:
+    """The device that the run used, which is the CPU only if it used no other, and its log."""
     tree = profiler.kineto_results.experimental_event_tree()
     events = sorted(_events(tree), key=lambda event: event[0])
     allocated: dict[str, int] = defaultdict(int)
     for _, device, step in events:
-        if isinstance(step, Change) and step.size > 0:
+        if isinstance(step, Allocation) and step.size > 0:
             allocated[device] += step.size
     if not allocated:
         raise RuntimeError(
@@ -57,12 +59,12 @@ def read(profiler: Any) -> tuple[str, Stream]:
     return chosen, [step for _, device, step in events if device in (chosen, "")]
 
 
-def _events(events: list[Any], inside: bool = False) -> Iterator[tuple[int, str, Change | int]]:
+def _events(events: list[Any], inside: bool = False) -> Iterator[tuple[int, str, Allocation | int]]:
     in_backward, allocation = inside, _C._profiler._EventType.Allocation
     for event in sorted(events, key=lambda event: event.start_time_ns):
         if event.tag == allocation:
             block = event.extra_fields
-            change = Change(block.ptr, block.alloc_size, in_backward)
+            change = Allocation(block.ptr, block.alloc_size, in_backward)
             yield event.start_time_ns, str(block.device), change
         elif (name := event.name).startswith(_TICK):
             yield event.start_time_ns, "", int(name.removeprefix(_TICK))

@@ -1,14 +1,27 @@
-"""What an observer is told about, and the methods through which it is told."""
+"""The function mode that shows an observer each call into PyTorch.
 
+1. It is a function mode, since a dispatch mode or a saved-tensor hook hides the version error.
+2. Every call goes on unchanged. The observer hears of it before and after.
+3. An observer's own code runs hidden from every mode. An error in it becomes a blind spot.
+4. What a function mode never sees, such as `Function.apply`, comes in through `patches.py`.
+"""
+
+import os
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from fusedlab.observe.internals import Node
+from fusedlab.observe import internals, interrupts
+from fusedlab.observe.internals import Node, never_compiled
+from fusedlab.observe.objects import tensors_in as tensors_in
 
 # These neither read nor write values, and they are most of the calls that a program makes.
 _METADATA = frozenset(
@@ -17,6 +30,7 @@ _METADATA = frozenset(
     | {"_record_function_enter_new", "_record_function_exit", "_RecordFunction"}
 )
 _TENSOR_PROPERTIES = frozenset({"data", "grad", "T", "mT", "H", "mH", "real", "imag"})
+BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class Op(StrEnum):
@@ -36,7 +50,6 @@ class Op(StrEnum):
     UNSEEN = "unseen write"
 
 
-CallKind = Literal["op", "opaque", "function", "backward"]
 COMPILED = "CompiledFunction"  # what a compiled region is to autograd
 
 
@@ -49,7 +62,7 @@ class Call:
     """
 
     name: str
-    kind: CallKind
+    kind: Literal["op", "opaque", "function", "backward"]
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -93,24 +106,8 @@ class Observer:
     def stowed(self, token: Any, content: object) -> None:
         """The hook has made this of the tensor."""
 
-    def unpacked(self, token: Any, tensor: Tensor) -> None:
-        """A saved-tensor hook hands this tensor to backward."""
-
-
-def tensors_in(value: Any, depth: int = 3) -> list[Tensor]:
-    """The tensors in a value, through tuples, lists and dicts."""
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    found: list[Tensor] = []
-    if depth and isinstance(value, (tuple, list)):
-        for item in value:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif isinstance(item, (tuple, list, dict)):
-                found += tensors_in(item, depth - 1)
-    return found
+    def unpacked(self, token: Any, tensor: Tensor) -> Any:
+        """A saved-tensor hook hands this tensor to backward. A result takes its place."""
 
 
 @lru_cache(maxsize=4096)
@@ -124,3 +121,120 @@ def op_name(func: Callable[..., Any]) -> str | None:
         return f".{attribute}" if name == "__get__" else f".{attribute} ="
     name = name.partition(".")[0]  # torch.ops names the overload too
     return None if name in _METADATA else name
+
+
+_all: "weakref.WeakSet[Interceptor]" = weakref.WeakSet()
+
+
+class _Waiting(threading.local):
+    """PyTorch takes a mode off its stack for the length of a call. These want to see backward."""
+
+    interceptors: tuple["Interceptor", ...] = ()
+
+
+waiting = _Waiting()
+
+
+class RecomputeMode(TorchFunctionMode):
+    """A mode that changes what is saved, and not what is computed. Interceptors go beneath it."""
+
+
+class Interceptor(TorchFunctionMode):
+    """The mode for one observer."""
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self.observer = observer
+        self.active = True
+        self.blind_spots: list[str] = []
+        self.threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        self.first_thread = threading.current_thread()
+        self.threads_started = 0
+        self._lock = threading.RLock()
+        _all.add(self)
+
+    @never_compiled(nor_callees=False)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        return self._intercept(func, args, kwargs)
+
+    @never_compiled(nor_callees=True)
+    def _intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op_name(func)
+        if name is None or not self.active or torch.jit.is_tracing():
+            return func(*args, **kwargs)
+        if func not in BACKWARDS:
+            tensors = tensors_in((*args, *kwargs.values()))
+            return self.run(Call(name, "op", func, args, kwargs, tensors))
+        outer = waiting.interceptors
+        waiting.interceptors = (self, *outer)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            waiting.interceptors = outer
+
+    @never_compiled(nor_callees=False)
+    @interrupts.holds_interrupts
+    def run(self, call: Call) -> Any:
+        self.tell(self.observer.before, call)
+        try:
+            result = call.func(*call.args, **call.kwargs)
+        except BaseException as error:
+            self.tell(self.observer.failed, call, error)
+            raise
+        self.tell(self.observer.after, call, result)
+        interrupts.deliver()
+        return result
+
+    @never_compiled(nor_callees=True)
+    @interrupts.holds_interrupts
+    def tell(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Run some of the observer's code (rule 3)."""
+        if not self.active:
+            return None
+        try:
+            with self._lock, internals.no_function_modes(), internals.no_dispatch_modes():
+                return method(*args)
+        except Exception as error:
+            reason = str(error).partition("\n")[0]
+            self.cannot_see(f"some of the run, because of {type(error).__name__}: {reason}")
+            return None
+
+    def cannot_see(self, what: str) -> None:
+        if what not in self.blind_spots and len(self.blind_spots) < 20:
+            self.blind_spots.append(what)
+
+    def follows_this_thread(self) -> bool:
+        thread = threading.current_thread()
+        return thread is self.first_thread or thread in self.threads
+
+    def stop(self) -> None:
+        with self._lock:  # another thread may be in the middle of telling
+            self.active = False
+
+
+def watching() -> list[Interceptor]:
+    """The interceptors that would see a call made now, on this thread."""
+    modes = internals.mode_stack() if _all else ()
+    return [mode for mode in modes if isinstance(mode, Interceptor) and mode.active]
+
+
+def needs_plain_saves() -> bool:
+    """Whether an observer that would see a call made now has to find each save in its node."""
+    return bool(_all) and any(each.observer.needs_plain_saves for each in watching())
+
+
+def active_interceptors() -> list[Interceptor]:
+    """Those of every thread, whether they are on its stack or not."""
+    return [each for each in list(_all) if each.active]
+
+
+def _stop_in_child() -> None:
+    for interceptor in _all:
+        interceptor.active = False  # a DataLoader's worker has nobody to report to
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_child)

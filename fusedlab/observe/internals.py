@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -144,6 +144,11 @@ def no_transforms() -> AbstractContextManager[Any]:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
 
+def address_of(tensor: Tensor) -> int:
+    """Of its storage. Unlike `data_ptr`, this does not count as a request to write."""
+    return _C._data_address(layers_of(tensor)[-1])
+
+
 def identity(held: UntypedStorage | Tensor) -> int:
     return held._cdata
 
@@ -226,32 +231,26 @@ def never_compiled(*, nor_callees: bool) -> Callable[[F], F]:
     """Keep torch.compile off a function's frames, without importing the compiler."""
 
     def mark(function: F) -> F:
-        frames = _C._dynamo.eval_frame
-        action = frames._FrameAction
-        callees = action.SKIP if nor_callees else action.DEFAULT
-        strategy = frames._FrameExecStrategy(action.SKIP, callees)
-        frames.set_code_exec_strategy(function.__code__, strategy)
+        with suppress(AttributeError):  # then only compiled programs are affected
+            frames = _C._dynamo.eval_frame
+            action = frames._FrameAction
+            callees = action.SKIP if nor_callees else action.DEFAULT
+            strategy = frames._FrameExecStrategy(action.SKIP, callees)
+            frames.set_code_exec_strategy(function.__code__, strategy)
         return function
 
     return mark
 
 
-def push_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> bool:
-    """Unless other hooks are at work, or torch.func has forbidden them."""
-    return not has_saved_tensor_hooks() and push_over_saved_tensor_hooks(pack, unpack)
+def push_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+    _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
-def push_over_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]) -> bool:
-    if is_allowed := allows_saved_tensor_hooks():
-        _C._autograd._push_saved_tensors_default_hooks(pack, unpack)
-    return is_allowed
-
-
-def in_place_of(pack: Callable[..., Any], stand_in: F) -> F:
+def in_place_of(pack: Callable[..., Any], wrapper: F) -> F:
     """From PyTorch 2.16 on, a checkpoint tells its own pack hook from the user's by attributes."""
     if getattr(pack, "_checkpoint_internal", False):
-        stand_in.__dict__ = pack.__dict__
-    return stand_in
+        wrapper.__dict__ = pack.__dict__
+    return wrapper
 
 
 def is_compiled_graph(function: type) -> bool:
@@ -289,13 +288,6 @@ def never_traced(function: F) -> F:
     return function
 
 
-def wrap_saved_tensor_hooks(wrap: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-    """For the rest of the process's life, pass each pair of hooks that is set through `wrap`."""
-    push = _C._autograd._push_saved_tensors_default_hooks
-    _C._autograd._push_saved_tensors_default_hooks = lambda *hooks: push(*wrap(*hooks))
-
-
-def wrap_checkpoint_writer(wrap: Callable[[Any], Any]) -> None:
-    """Likewise for the call with which `torch.save` opens its file, in C++."""
-    serialization: Any = torch.serialization
-    serialization._open_zipfile_writer = wrap(serialization._open_zipfile_writer)
+def checkpoint_writer() -> Callable[..., Any]:
+    """The call with which `torch.save` opens its file, in C++."""
+    return torch.serialization._open_zipfile_writer

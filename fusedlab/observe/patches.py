@@ -1,49 +1,217 @@
-"""Put the wrappers in place while anyone observes, and take them away afterwards."""
+"""The ways into PyTorch that a function mode never sees, wrapped while anyone observes.
+
+Each wrapper takes the original as its first argument. `PATCHES` says where it goes.
+"""
 
 import inspect
+import os
 import pkgutil
+import subprocess
+import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial, wraps
-from types import FunctionType
+from itertools import chain
+from multiprocessing.process import BaseProcess
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from fusedlab.observe import children, internals, wrappers
-from fusedlab.observe.calls import Op
-from fusedlab.observe.interceptor import Economiser, Interceptor
+from fusedlab.observe import internals
+from fusedlab.observe.calls import (
+    Call,
+    Interceptor,
+    Op,
+    RecomputeMode,
+    active_interceptors,
+    waiting,
+    watching,
+)
+from fusedlab.observe.internals import never_compiled
 from fusedlab.observe.interrupts import interrupt_safe
+from fusedlab.observe.objects import tensors_in
+from fusedlab.observe.saved_hooks import Hooks, observed
+
+Original = Callable[..., Any]
+# The processes that these modules start never run backward.
+_HELPERS = ("torch.utils.data.", "torch._inductor.", "multiprocessing.managers")
+_LAUNCHERS = ("python", "torchrun", "accelerate", "deepspeed", "mpirun", "srun")
+
+
+@never_compiled(nor_callees=False)
+def _run_observed(
+    watchers: list[Interceptor], name: str, kind: Any, func: Original, args: Any, kwargs: Any
+) -> Any:
+    if not watchers:
+        return func(*args, **kwargs)
+
+    @never_compiled(nor_callees=False)
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        return _run_observed(watchers[1:], name, kind, func, args, kwargs)
+
+    tensors = tensors_in((*args, *kwargs.values()))
+    return watchers[0].run(Call(name, kind, inner, args, kwargs, tensors))
+
+
+def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Put the modes back, so that hooks, custom backwards and recomputation are seen."""
+    returning, waiting.interceptors = waiting.interceptors, ()
+    old = internals.swap_mode_stack(lambda modes: [*modes, *returning])
+    try:
+        if not (watchers := watching()):
+            for interceptor in active_interceptors():
+                if not interceptor.follows_this_thread():
+                    interceptor.tell(interceptor.observer.unseen_backward)
+        return _run_observed(watchers, Op.BACKWARD, "backward", original, args, kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)
+        waiting.interceptors = returning
+
+
+@never_compiled(nor_callees=False)
+def apply_function(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
+    apply = original.__get__(None, cls)
+    if not (watchers := watching()) and internals.is_compiled_graph(cls):
+        # From PyTorch 2.16 on, a compiled graph runs with all modes off the stack.
+        watchers = [each for each in active_interceptors() if each.follows_this_thread()]
+    return _run_observed(watchers, f"{cls.__name__}.apply", "function", apply, args, kwargs)
+
+
+@never_compiled(nor_callees=True)
+def make_ctx(original: Original, ctx: Any, *args: Any) -> None:
+    """A name that was bound to the C `apply` before the recording gets past `apply_function`."""
+    original(ctx, *args)
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_code.co_name in ("patched", "_fn"):  # ours, and the compiler's
+        frame = frame.f_back
+    if frame is None or frame.f_globals is not globals():
+        for interceptor in watching():
+            interceptor.tell(interceptor.observer.unseen_function, ctx)
+
+
+@never_compiled(nor_callees=True)
+def mark_dirty(original: Original, ctx: Any, *tensors: Tensor) -> None:
+    for interceptor in watching():
+        interceptor.tell(interceptor.observer.marked_dirty, ctx)
+    original(ctx, *tensors)
+
+
+@never_compiled(nor_callees=True)
+def keep_checkpoint_input(original: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    holder = original(tensor, *args, **kwargs)
+    for interceptor in watching():
+        interceptor.tell(interceptor.observer.kept, tensor, holder)
+    return holder
+
+
+@never_compiled(nor_callees=True)
+def push_hooks(original: Original, pack: Original, unpack: Original) -> None:
+    interceptors = watching()
+    if not interceptors or isinstance(pack, torch.fx.GraphModule):  # the compiler inlines those
+        return original(pack, unpack)
+    return original(*observed(Hooks(pack, unpack), interceptors))
+
+
+def start_thread(original: Original, thread: threading.Thread) -> None:
+    """A mode belongs to one thread, so a new thread gets the modes of the one that starts it."""
+    if interceptors := watching():
+        run = thread.run
+
+        def observed_run() -> None:
+            del thread.run
+            internals.swap_mode_stack(lambda _: list(interceptors))
+            try:
+                run()
+            finally:
+                internals.swap_mode_stack(lambda _: [])
+
+        thread.run = observed_run  # type: ignore[method-assign]
+        for interceptor in interceptors:
+            interceptor.threads.add(thread)
+            interceptor.threads_started += 1
+    original(thread)
+
+
+@never_compiled(nor_callees=False)
+def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+    interceptors = watching()
+    old = internals.swap_mode_stack(lambda modes: [m for m in modes if m not in interceptors])
+    try:
+        return _run_observed(interceptors, name, "opaque", original, args, kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)
+
+
+@never_compiled(nor_callees=False)
+def keep_fast_path(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Attention layers leave their fast path for evaluation if they find any mode at work."""
+    operands = chain(tensors_in(args[:1]), module.parameters())
+    if module.training or (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
+        return original(module, *args, **kwargs)
+    old = internals.swap_mode_stack(lambda ms: [m for m in ms if not isinstance(m, RecomputeMode)])
+    try:
+        return as_one_op(type(module).__name__, partial(original, module), *args, **kwargs)
+    finally:
+        internals.swap_mode_stack(lambda _: old)
+
+
+def start_process(original: Original, process: BaseProcess) -> None:
+    _cannot_see_child()
+    original(process)
+
+
+def start_program(
+    original: Original, popen: "subprocess.Popen[Any]", *args: Any, **kwargs: Any
+) -> None:
+    original(popen, *args, **kwargs)
+    words = popen.args if isinstance(popen.args, (list, tuple)) else str(popen.args).split()
+    if any(os.path.basename(str(word)).startswith(_LAUNCHERS) for word in words[:1]):
+        _cannot_see_child()
+
+
+def _cannot_see_child() -> None:
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(module.startswith(_HELPERS) for module in callers):
+        return
+    for interceptor in watching():
+        interceptor.cannot_see(
+            "the processes that the program starts. If they train, put `with fusedlab.watch():` "
+            "around what they run, or launch them with `torchrun -m fusedlab explain`"
+        )
+
 
 _FUNCTION, _C = "torch.autograd.function", "torch:_C._autograd"
-_as_op = partial(partial, wrappers.as_one_op)
+_as_op = partial(partial, as_one_op)
 # Each row: the owner, its attribute, the wrapper, and what goes unseen if the attribute is missing.
 Row = tuple[str, str, Callable[..., Any], str | None]
 PATCHES: list[Row] = [
-    ("torch.autograd", "_engine_run_backward", wrappers.run_backward, "backward passes"),
-    (f"{_FUNCTION}:_SingleLevelFunction", "apply", wrappers.apply_function, "custom Functions"),
-    (f"{_FUNCTION}:FunctionCtx", "mark_dirty", wrappers.mark_dirty, "custom Functions"),
-    (_C, "_push_saved_tensors_default_hooks", wrappers.push_hooks, "saved-tensor hooks"),
+    ("torch.autograd", "_engine_run_backward", run_backward, "backward passes"),
+    (f"{_FUNCTION}:_SingleLevelFunction", "apply", apply_function, "custom Functions"),
+    (f"{_FUNCTION}:FunctionCtx", "mark_dirty", mark_dirty, "custom Functions"),
+    (_C, "_push_saved_tensors_default_hooks", push_hooks, "saved-tensor hooks"),
     # Where this one is missing, a custom Function keeps a checkpoint's inputs.
-    ("torch.utils.checkpoint", "_make_saved_tensor", wrappers.keep_checkpoint_input, None),
+    ("torch.utils.checkpoint", "_make_saved_tensor", keep_checkpoint_input, None),
     ("torch.distributed", "_broadcast_coalesced", _as_op(Op.BROADCAST), None),
     (_C, "_unsafe_set_version_counter", _as_op(Op.RESET), None),
     ("torch:ScriptFunction", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("torch:ScriptMethod", "__call__", _as_op("TorchScript"), "TorchScript"),
-    ("threading:Thread", "start", wrappers.start_thread, "other threads"),
-    ("multiprocessing.process:BaseProcess", "start", children.start_process, "other processes"),
-    ("subprocess:Popen", "__init__", children.start_program, "other processes"),
+    ("threading:Thread", "start", start_thread, "other threads"),
+    ("multiprocessing.process:BaseProcess", "start", start_process, "other processes"),
+    ("subprocess:Popen", "__init__", start_program, "other processes"),
 ]
 # From PyTorch 2.14 on, `Function.apply` is C code, which does not pass through its base class.
 if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
     PATCHES += [
-        ("torch.autograd:Function", "apply", wrappers.apply_function, "custom Functions"),
-        (f"{_FUNCTION}:BackwardCFunction", "__init__", wrappers.make_ctx, None),
+        ("torch.autograd:Function", "apply", apply_function, "custom Functions"),
+        (f"{_FUNCTION}:BackwardCFunction", "__init__", make_ctx, None),
     ]
 
 _FAST_PATHS: list[Row] = [
-    (f"torch.nn:{layer}", "forward", wrappers.keep_fast_path, None)
+    (f"torch.nn:{layer}", "forward", keep_fast_path, None)
     for layer in ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
 ]
 
@@ -82,7 +250,7 @@ class Patches:
                 self._undo.callback(setattr, owner, name, original)
             else:
                 self._undo.callback(delattr, owner, name)
-            setattr(owner, name, _stand_in(original, wrapper, is_classmethod=name == "apply"))
+            setattr(owner, name, _wrapped(original, wrapper, is_classmethod=name == "apply"))
 
 
 _for_observers, fast_paths_kept = Patches(PATCHES), Patches(_FAST_PATHS)
@@ -105,24 +273,24 @@ def observing(interceptor: Interceptor) -> Iterator[None]:
 
 def _with(interceptor: Interceptor, modes: list[Any]) -> list[Any]:
     at = len(modes)
-    while at and isinstance(modes[at - 1], Economiser):
+    while at and isinstance(modes[at - 1], RecomputeMode):
         at -= 1
     return [*modes[:at], interceptor, *modes[at:]]
 
 
-def _stand_in(original: Any, wrapper: Callable[..., Any], is_classmethod: bool) -> Any:
+def _wrapped(original: Any, wrapper: Callable[..., Any], is_classmethod: bool) -> Any:
     is_compiling = torch.compiler.is_compiling
 
     @internals.never_compiled(nor_callees=False)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
         if not is_classmethod and is_compiling():
             return original(*args, **kwargs)
         return wrapper(original, *args, **kwargs)
 
     if is_classmethod:
-        return classmethod(stand_in)
+        return classmethod(patched)
     if not inspect.isfunction(original):
-        return stand_in
-    # TorchScript reads the original's source, and looks its names up in the stand-in's globals.
-    at_home = FunctionType(stand_in.__code__, original.__globals__, closure=stand_in.__closure__)
+        return patched
+    # TorchScript reads the original's source, and looks its names up in the wrapper's globals.
+    at_home = FunctionType(patched.__code__, original.__globals__, closure=patched.__closure__)
     return wraps(original)(at_home)

@@ -1,44 +1,50 @@
 """Let a trial run do what it likes, and leave the program as it was.
 
-No tensor from before the run reaches PyTorch: a twin goes in its place. A module, an optimizer, a
-scheduler or a scaler cannot change without being looked at, so the first look takes a snapshot.
+1. No tensor from before the run reaches PyTorch. A copy goes in its place.
+2. A module, an optimizer, a scheduler or a scaler cannot change without being looked at, so the
+   first look takes a snapshot.
+3. The random generators are put back.
 """
 
+import math
 import random
 import sys
-import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, Observer, tensors_in
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Call, Interceptor, Observer
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
+from fusedlab.observe.objects import SEQUENCES, STATEFUL, members, tensors_in, walk
 from fusedlab.observe.patches import Patches, observing
-from fusedlab.observe.snapshot import STATEFUL, Snapshot
+
+_DEPTH = 4  # an optimizer's state is a dict in a dict in its __dict__
 
 
 class Twins(Interceptor):
-    """Shows the observer each call, after putting twins in the place of the old tensors."""
+    """Shows the observer each call, after putting copies in the place of the old tensors."""
 
     def __init__(
         self,
         observer: Observer,
         is_old: Callable[[Tensor], bool],
-        make_twin: Callable[[Tensor], Tensor],
+        make_copy: Callable[[Tensor], Tensor],
     ) -> None:
         super().__init__(observer)
         self.snapshot = Snapshot()
-        self._thread = threading.current_thread()
         self._looked_at = weakref.WeakValueDictionary[int, Any]()
-        self._is_old, self._make_twin = is_old, make_twin
-        self._twins: dict[int, Tensor] = {}
+        self._is_old, self._make_copy = is_old, make_copy
+        self._copies: dict[int, Tensor] = {}
         self._originals: dict[int, Tensor] = {}
 
     @internals.never_compiled(nor_callees=True)
@@ -55,42 +61,104 @@ class Twins(Interceptor):
 
     @holds_interrupts
     def look_at(self, thing: object) -> None:
-        thread = threading.current_thread()
-        if id(thing) not in self._looked_at and (thread is self._thread or thread in self.threads):
+        if id(thing) not in self._looked_at and self.follows_this_thread():
             self._looked_at[id(thing)] = thing
             self.snapshot.take(thing)
 
     def take_back(self) -> None:
         self.snapshot.restore()
         self._looked_at.clear()
-        self._twins.clear()
+        self._copies.clear()
         self._originals.clear()
 
     @holds_interrupts
     def _swapped(self, args: Any, kwargs: Any) -> Any:
         with internals.no_function_modes():
             if self.active and any(map(self._is_old, tensors_in((args, kwargs), depth=5))):
-                return internals.map_tensors(self._twin, (args, kwargs))
+                return internals.map_tensors(self._copy, (args, kwargs))
         return args, kwargs
 
-    def _twin(self, tensor: Tensor) -> Tensor:
+    def _copy(self, tensor: Tensor) -> Tensor:
         if (
             id(tensor) in self._originals
             or internals.is_wrapped(tensor)
             or not self._is_old(tensor)
         ):
             return tensor
-        if id(tensor) not in self._twins:
+        if id(tensor) not in self._copies:
             self.snapshot.keep_gradient(tensor)  # a Function that ran unseen may link to it
             with internals.no_transforms(), torch.inference_mode(False), torch.enable_grad():
-                twin = self._twins[id(tensor)] = self._make_twin(tensor)
-            self._originals[id(twin)] = tensor
-        return self._twins[id(tensor)]
+                copy = self._copies[id(tensor)] = self._make_copy(tensor)
+            self._originals[id(copy)] = tensor
+        return self._copies[id(tensor)]
+
+
+class Snapshot:
+    """What modules and optimizers refer to, so that it can all be put back."""
+
+    def __init__(self) -> None:
+        self._restores: list[Callable[[], object]] = []
+        self._kept: dict[int, object] = {}
+
+    def take(self, thing: object) -> None:
+        """Keep its attributes, through containers and plain objects, up to the next of its kind."""
+        if not vars(thing):
+            return  # it is being built, and belongs to the run
+        for value, *_ in walk({"": vars(thing)}, _state_members, math.inf, _DEPTH):
+            if issubclass(type(value), (dict, list, set, deque)) and id(value) not in self._kept:
+                self._kept[id(value)] = value
+                self._restores.append(partial(_refill, value, list(members(value, None))))
+        if isinstance(thing, LazyModuleMixin) and cast(Any, thing).has_uninitialized_params():
+            # Setting one up changes the class of its parameters, for good.
+            raise ValueError(
+                "the model has lazy layers, which this would set up: run it once first"
+            )
+        if isinstance(thing, torch.jit.ScriptModule):  # its ops pass no mode, and get no copies
+            with internals.no_function_modes(), internals.no_dispatch_modes():
+                for parameter in thing.parameters():
+                    self.keep_gradient(parameter)
+                self._restores += [
+                    partial(b.data.copy_, b.detach().clone()) for b in thing.buffers()
+                ]
+
+    def keep_gradient(self, tensor: Tensor) -> None:
+        if tensor.is_leaf and tensor.requires_grad:
+            self._restores.append(partial(setattr, tensor, "grad", tensor.grad))
+
+    def restore(self) -> None:
+        with internals.no_function_modes(), internals.no_dispatch_modes():
+            for restore in reversed(self._restores):
+                restore()
+        self._restores.clear()  # or the old gradients would live as long as this does
+        self._kept.clear()
+
+
+def _state_members(value: Any) -> Iterable[tuple[object, Any]]:
+    """Python's own objects, such as a file or a queue, have a state that cannot be put back."""
+    kind = type(value)
+    if issubclass(kind, (dict, *SEQUENCES)):
+        return members(value, None)
+    is_foreign = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    has_attributes = kind.__dictoffset__ != 0 and not issubclass(kind, (type, *STATEFUL))
+    is_plain = kind is SimpleNamespace or (has_attributes and not is_foreign)
+    return [("__dict__", vars(value))] if is_plain else ()
+
+
+def _refill(container: Any, before: list[tuple[Any, Any]]) -> None:
+    is_dict = isinstance(container, dict)
+    now, then = (
+        [(is_dict and id(key), id(value)) for key, value in items]
+        for items in (members(container, None), before)
+    )
+    if now != then:
+        container.clear()
+        add = container.update if isinstance(container, (dict, set)) else container.extend
+        add(dict(before) if is_dict else [value for _, value in before])
 
 
 def _get_attribute(original: Callable[..., Any], thing: object, name: str) -> Any:
-    for twins in _open:
-        twins.look_at(thing)
+    for copies in _open:
+        copies.look_at(thing)
     return original(thing, name)
 
 
@@ -101,16 +169,16 @@ _first_looks = Patches(
 
 
 @interrupt_safe
-def sandbox(twins: Twins) -> Iterator[None]:
+def sandbox(copies: Twins) -> Iterator[None]:
     """Observe a run on this thread, and then take back what it did."""
     with ExitStack() as stack:
         _keep_random_streams(stack)
-        stack.callback(twins.take_back)
-        if "torch._dynamo" in sys.modules:  # compiled code would get past the twins
+        stack.callback(copies.take_back)
+        if "torch._dynamo" in sys.modules:  # compiled code would get past the copies
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        _open.append(twins)
-        stack.callback(_open.remove, twins)
-        with _first_looks, observing(twins):
+        _open.append(copies)
+        stack.callback(_open.remove, copies)
+        with _first_looks, observing(copies):
             yield
 
 

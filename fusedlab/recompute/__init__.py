@@ -1,1 +1,1 @@
-"""`lean`: hold less for backward, by computing again what is cheap to compute."""
+"""`lean`: use less activation memory, by recomputing in backward what is cheap to compute."""

@@ -6,9 +6,8 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.nn.attention import SDPBackend
 
 from fusedlab.observe import internals
 
@@ -16,11 +15,6 @@ _C: Any = torch._C
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _plain_kinds: dict[tuple[type, int], bool] = {}
 version: Callable[[Tensor], int] = attrgetter("_version")  # of a plain tensor, and quickly
-
-
-def tensors_on(storage: UntypedStorage) -> int:
-    """How many tensors there are on a storage, wherever they are held."""
-    return _C._storage_Use_Count(storage._cdata) - 1  # one use is `storage` itself
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -41,11 +35,12 @@ def libraries_enabled() -> tuple[bool, bool]:
     return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
 
 
-def is_any_autocast_on() -> bool:
-    return _C._is_any_autocast_enabled()
+def dropout_probability(node: Any) -> float:
+    """Of a NativeDropoutBackward0."""
+    return node._saved_p
 
 
-def may_run_again_elsewhere() -> bool:
+def may_be_in_checkpoint() -> bool:
     """Whether this may be either forward pass of a checkpoint, or is being traced.
 
     A checkpoint of one kind sets hooks. The other kind is a Function, whose forward runs with
@@ -65,14 +60,3 @@ def body_of(function: Any) -> Callable[..., Any]:
     body = FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
     body.__kwdefaults__ = function.__kwdefaults__
     return body
-
-
-def attends_in_plain_ops(*args: Any, **kwargs: Any) -> bool:
-    """Whether `scaled_dot_product_attention` has no fused kernel for these arguments."""
-    return torch._fused_sdp_choice(*args, **kwargs) == SDPBackend.MATH.value
-
-
-def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, **options: Any) -> Tensor:
-    """The first half of PyTorch's own attention: given empty values, it has no second half."""
-    no_values = key.new_empty((*key.shape[:-1], 0))
-    return torch._scaled_dot_product_attention_math(query, key, no_values, mask, **options)[1]

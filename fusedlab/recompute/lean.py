@@ -1,24 +1,44 @@
-"""`with lean():` round a forward pass."""
+"""`with lean():`, and the function mode that hands each call to the tracker."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from fusedlab.observe import internals
-from fusedlab.observe.interrupts import interrupt_safe
+from fusedlab.observe import internals, interrupts, saved_hooks
+from fusedlab.observe.calls import RecomputeMode, needs_plain_saves
+from fusedlab.observe.objects import tensors_in
 from fusedlab.observe.patches import fast_paths_kept
-from fusedlab.recompute.mode import LeanMode
+from fusedlab.recompute.internals import body_of
 from fusedlab.recompute.report import LeanReport
+from fusedlab.recompute.rules import CallKind, classify
+from fusedlab.recompute.tracker import Tracker
 
 
 def lean() -> AbstractContextManager[LeanReport]:
-    """Hold less for backward, with the same outputs and gradients, dropout's masks apart.
+    """Use less activation memory, with the same outputs, gradients and random numbers.
 
-    Put it round the forward pass, like autocast. Backward may run inside or outside. The report is
-    filled when the block ends, or when a backward inside it begins.
+    Put it around the forward pass, like autocast. It frees each saved tensor that cheap calls can
+    recompute from tensors that are held anyway. Backward may run inside or outside the block.
+
+    Returns:
+        A context manager that gives a `LeanReport`.
+
+    Raises:
+        RuntimeError: In backward, if a saved tensor was overwritten, as without `lean`.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> from torch import nn
+        >>> model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
+        >>> with fusedlab.lean() as report:
+        ...     loss = model(torch.randn(32, 64)).sum()
+        >>> loss.backward()
+        >>> report.freed
+        {'gelu': 8192}
     """
-    return _Idle() if torch.compiler.is_compiling() else _leaning()
+    return _Idle() if torch.compiler.is_compiling() else _lean()
 
 
 class _Idle:
@@ -31,14 +51,99 @@ class _Idle:
         return None
 
 
-@interrupt_safe
-def _leaning() -> Iterator[LeanReport]:
-    report = LeanReport()
-    mode = LeanMode(report)
+@interrupts.interrupt_safe
+def _lean() -> Iterator[LeanReport]:
+    mode = LeanMode()
     with fast_paths_kept:
         internals.swap_mode_stack(lambda modes: [*modes, mode])
         try:
-            yield report
+            yield mode.report
         finally:
             internals.swap_mode_stack(lambda modes: [each for each in modes if each is not mode])
             mode.finish()
+
+
+class LeanMode(RecomputeMode):
+    """Its saved-tensor hooks are on only for the length of a call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.report = LeanReport()
+        self._tracker = Tracker()
+
+    @internals.never_compiled(nor_callees=False)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        return self._handle(func, args, kwargs)
+
+    @internals.never_compiled(nor_callees=True)
+    def _handle(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name, kind = classify(func, args, kwargs)
+        if kind is CallKind.IGNORED:
+            return func(*args, **kwargs)
+        if kind is CallKind.TRACKED:
+            return self._track(name, func, args, kwargs)
+        if kind is CallKind.TRACKED_IF_COPY:
+            return self._track_if_copy(name, func, args, kwargs)
+        if kind is CallKind.BACKWARD:
+            self.finish()
+            return func(*args, **kwargs)
+        steps_aside = kind is CallKind.UNSAFE or needs_plain_saves()
+        with internals.no_function_modes():
+            tensors = self._tensors_to_track(args, kwargs, steps_aside)
+        if tensors is None:
+            return func(*args, **kwargs)
+        with self:
+            return body_of(func)(*args, **kwargs)
+
+    @interrupts.holds_interrupts
+    def _track(self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tracker, steps_aside = self._tracker, needs_plain_saves()  # `explain` checks every save
+        with internals.no_function_modes():
+            if (tensors := self._tensors_to_track(args, kwargs, steps_aside)) is not None:
+                call = tracker.begin(name, func, args, kwargs, tensors)
+        if tensors is None:
+            return func(*args, **kwargs)
+        is_hooked = saved_hooks.push(tracker.hooks)
+        try:
+            result = func(*args, **kwargs)
+        except BaseException:
+            with internals.no_function_modes():
+                tracker.failed(call)
+            raise
+        finally:
+            if is_hooked:
+                saved_hooks.pop()
+        with internals.no_function_modes():
+            tracker.end(call, result)
+        interrupts.deliver()
+        return result
+
+    def _track_if_copy(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """It neither saves nor writes, so there is time to track it once it has made a copy."""
+        result = func(*args, **kwargs)
+        with internals.no_function_modes():
+            is_copy = result is not args[0] and internals.base_of(result) is result
+            if is_copy and (tensors := self._tensors_to_track(args, kwargs, False)):
+                self._tracker.end(self._tracker.begin(name, func, args, kwargs, tensors), result)
+        return result
+
+    def _tensors_to_track(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], steps_aside: bool
+    ) -> list[torch.Tensor] | None:
+        """None if the call has to run as it is. Then none of its tensors is trusted again."""
+        tensors = tensors_in((*args, *kwargs.values()))
+        if steps_aside or not self._tracker.can_track(tensors):
+            self._tracker.invalidate(tensors)
+            return None
+        return tensors
+
+    @internals.never_compiled(nor_callees=True)
+    def finish(self) -> None:
+        with internals.no_function_modes():
+            if rows := self._tracker.finish():
+                self.report._fill(rows)

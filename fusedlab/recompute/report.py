@@ -9,40 +9,59 @@ from html import escape
 from fusedlab.draw.tables import Cell, Rows, html_table, size, text_table, unit_for
 
 
-class Fate(StrEnum):
-    FREED = "computed again in backward"
-    COSTLY = "not cheap to compute again"
+class KeptBecause(StrEnum):
+    COSTLY = "not cheap to recompute"
     NO_SOURCE = "what it came from is not held"
     TOO_FAR = "too many steps from what is held"
     SMALL = "too small to be worth the time"
     IN_USE = "your code still has it, or what it came from"
     WRITTEN = "it was written to, or could be unseen"
     OUTSIDE = "it was made where lean does not look"
-    EXTRA = "small operands and parts, in place of what was freed"
+    EXTRA = "masks, small operands and parts, in place of what was freed"
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
-class Entry:
+class ReportRow:
     """One storage."""
 
     maker: str
     nbytes: int
-    fate: Fate
-    is_needed: bool = False  # by a node or a recipe, and not just kept in case
+    kept_because: KeptBecause | None  # None once it is freed
+    is_needed: bool = False  # by a node or a recomputation, and not just kept in case
     extra_bytes: int = 0  # held in its place
+
+    @property
+    def freed_bytes(self) -> int:
+        return 0 if self.kept_because else self.nbytes - self.extra_bytes
 
 
 class LeanReport:
-    """The bytes saved for backward in the block's last forward pass. Weights are not counted."""
+    """The bytes saved for backward in a `lean` block's last forward pass, weights apart.
+
+    It is filled when the block ends, or when a backward inside it begins. Printed, it also says
+    why each tensor is still held.
+
+    Attributes:
+        freed, held: Bytes by the call that made them.
+        freed_bytes, held_bytes: Their totals. Together they are what stock PyTorch holds.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> x = torch.ones(1024, requires_grad=True)
+        >>> with fusedlab.lean() as report:
+        ...     loss = x.exp().sin().cos().sum()
+        >>> report.freed, report.held
+        ({'sin': 4096}, {'exp': 4096})
+    """
 
     def __init__(self) -> None:
-        self._bytes: dict[tuple[Fate, str], int] = {}  # the largest first
+        self._bytes: dict[tuple[KeptBecause | None, str], int] = {}  # the largest first
 
-    def tally(self, entries: Iterable[Entry]) -> None:
-        totals: Counter[tuple[Fate, str]] = Counter()
-        for entry in entries:
-            totals[entry.fate, entry.maker] += entry.nbytes - entry.extra_bytes
-            totals[Fate.EXTRA, "lean"] += entry.extra_bytes
+    def _fill(self, rows: Iterable[ReportRow]) -> None:
+        totals: Counter[tuple[KeptBecause | None, str]] = Counter()
+        for row in rows:
+            totals[row.kept_because, row.maker] += row.nbytes - row.extra_bytes
+            totals[KeptBecause.EXTRA, "lean"] += row.extra_bytes
         self._bytes = {key: count for key, count in totals.most_common() if count}
 
     @property
@@ -72,8 +91,8 @@ class LeanReport:
 
     def _by_maker(self, freed: bool) -> dict[str, int]:
         totals: Counter[str] = Counter()
-        for (fate, maker), count in self._bytes.items():
-            if (fate is Fate.FREED) == freed:
+        for (reason, maker), count in self._bytes.items():
+            if (reason is None) == freed:
                 totals[maker] += count
         return dict(totals.most_common())
 
@@ -93,9 +112,9 @@ class LeanReport:
         unit, scale = unit_for(max(self._bytes.values(), default=0))
         freed: list[tuple[Cell, ...]] = [(name, n / scale) for name, n in self.freed.items()]
         held: list[tuple[Cell, ...]] = [
-            (maker, count / scale, fate.value)
-            for (fate, maker), count in self._bytes.items()
-            if fate is not Fate.FREED
+            (maker, count / scale, reason.value)
+            for (reason, maker), count in self._bytes.items()
+            if reason
         ]
         tables = [(("freed: made by", unit), freed), (("held: made by", unit, "because"), held)]
         return [(columns, rows) for columns, rows in tables if rows]

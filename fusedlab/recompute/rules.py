@@ -1,22 +1,24 @@
-"""The calls that `lean` may repeat in backward. None is a matmul or a convolution.
+"""Which calls `lean` may recompute, and how closely it follows each kind of call.
 
-A call belongs here if it costs about one pass over its tensors, and gives the same bits and strides
-each time, with or without gradients.
-Each name stands for the function, the method and their in-place forms.
+To add a rule, put the call's name in `_NAMES`. It belongs there if it costs about one pass over its
+tensors, and gives the same bits and strides each time, with or without gradients. A name stands for
+the function, the method and their in-place forms.
 """
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fusedlab.recompute import dropout
+from fusedlab.observe.calls import BACKWARDS, op_name
+from fusedlab.observe.storages import EXPORTS, may_write_uncounted
 
 
-class Kind(Enum):
+class OpKind(Enum):
     ACTIVATION = auto()
     NORM = auto()
     ARITHMETIC = auto()
@@ -24,50 +26,111 @@ class Kind(Enum):
     MAX_POOLING = auto()
     JOIN = auto()
     COPY = auto()
-    DROPOUT = auto()
+    DROPOUT = auto()  # never run again: its mask is held as bits
 
 
 _NAMES = {
-    Kind.ACTIVATION: "relu relu6 hardtanh leaky_relu prelu threshold elu selu celu gelu silu mish "
-    "sigmoid tanh hardswish hardsigmoid logsigmoid softplus softsign glu softmax log_softmax",
-    Kind.NORM: "layer_norm rms_norm group_norm batch_norm instance_norm normalize",
-    Kind.ARITHMETIC: "add sub __rsub__ mul div neg addcmul pow __pow__ square sqrt rsqrt exp erf "
+    OpKind.ACTIVATION: "relu relu6 hardtanh leaky_relu prelu threshold elu selu celu gelu silu "
+    "mish sigmoid tanh hardswish hardsigmoid logsigmoid softplus softsign glu softmax log_softmax",
+    OpKind.NORM: "layer_norm rms_norm group_norm batch_norm instance_norm normalize",
+    OpKind.ARITHMETIC: "add sub __rsub__ mul div neg addcmul pow __pow__ square sqrt rsqrt exp erf "
     "log log1p expm1 sin cos reciprocal abs clamp clamp_min clamp_max clip maximum minimum lerp "
     "where masked_fill",
-    Kind.REARRANGEMENT: "pad roll flip reshape flatten repeat repeat_interleave interpolate "
+    OpKind.REARRANGEMENT: "pad roll flip reshape flatten repeat repeat_interleave interpolate "
     "pixel_shuffle avg_pool1d avg_pool2d avg_pool3d "
     "__getitem__ index_select gather",
-    Kind.MAX_POOLING: "max_pool1d max_pool2d max_pool3d",
-    Kind.JOIN: "cat concat stack",
-    Kind.COPY: "clone contiguous to type_as float half bfloat16",
+    OpKind.MAX_POOLING: "max_pool1d max_pool2d max_pool3d",
+    OpKind.JOIN: "cat concat stack",
+    OpKind.COPY: "clone contiguous to type_as float half bfloat16",
+    OpKind.DROPOUT: "dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout "
+    "feature_alpha_dropout",
 }
 
-CHEAP: dict[Callable[..., Any], Kind] = {
+CHEAP: dict[Callable[..., Any], OpKind] = {
     function: kind
     for kind, names in _NAMES.items()
     for name in names.split()
-    for owner in ((functional, torch, Tensor) if kind is not Kind.NORM else (functional,))
+    for owner in ((functional, torch, Tensor) if kind is not OpKind.NORM else (functional,))
     for form in (name, f"{name}_")
     if callable(function := getattr(owner, form, None))
-} | dict.fromkeys((dropout.dropout_noise, dropout.dropped), Kind.DROPOUT)
+}
+# These have a dropout inside.
+ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
 
-# After one of these, a tensor's memory can be written with no change to its version.
-_ESCAPES = frozenset(
-    {".data", ".data =", "numpy", "__array__", "__dlpack__", "data_ptr", "__reduce_ex__", "set_"}
-    | {"untyped_storage", "storage", "_typed_storage", "share_memory_", "apply_", "map_", "map2_"}
-    | {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
+
+class CallKind(Enum):
+    """Tracking a call takes time, so `lean` tracks as few as it can."""
+
+    IGNORED = auto()
+    BACKWARD = auto()
+    UNSAFE = auto()  # it runs as it is, and none of its tensors is trusted afterwards
+    COMPOSITE = auto()  # the calls that it makes are tracked
+    TRACKED = auto()
+    TRACKED_IF_COPY = auto()
+
+
+# These only ever make a view: they save nothing, and write nothing.
+_VIEWS = frozenset(
+    {"view", "view_as", "expand", "expand_as", "transpose", "permute", "t", ".T", ".mT", "detach"}
+    | {"squeeze", "unsqueeze", "unflatten", "chunk", "split", "unbind", "select"}
 )
-# The kernels of optimizers and observers, and those that update running statistics, count no write.
-_UNCOUNTED = ("_fused_", "fused_moving_avg", "batch_norm")
-_CUDA_POINTER = Tensor.__cuda_array_interface__.__get__
-# Collectives and custom operators need not count their writes either.
+# Nor do these, but now and then they make a copy.
+_VIEW_OR_COPY = frozenset(
+    {Tensor.reshape, Tensor.flatten, Tensor.contiguous}
+    | {Tensor.to, Tensor.type_as, Tensor.float, Tensor.half, Tensor.bfloat16}
+)
+# Collectives and custom operators may write to any argument, with no version bump.
 _OPAQUE_MODULES = ("torch.distributed", "torch._ops", "torch.ops", "torch._higher_order_ops")
+_SLICING = frozenset({int, slice, type(None), type(...)})
+
+Arguments = tuple[Any, ...]
 
 
-def may_write_unseen(name: str | None, func: Callable[..., Any]) -> bool:
-    module = getattr(func, "__module__", None) or ""
-    if name in _ESCAPES or func == _CUDA_POINTER or module.startswith(_OPAQUE_MODULES):
-        return True
-    if func in CHEAP or name == "_fused_sdp_choice":  # it only asks which kernel attention takes
-        return False
-    return any(part in (name or "") for part in _UNCOUNTED)
+def classify(
+    func: Callable[..., Any], args: Arguments, kwargs: dict[str, Any]
+) -> tuple[str, CallKind]:
+    """The call's name and kind."""
+    name, kind, is_ignored = _classify(func)
+    return name, CallKind.IGNORED if is_ignored and is_ignored(args, kwargs) else kind
+
+
+@lru_cache(maxsize=4096)
+def _classify(func: Callable[..., Any]) -> tuple[str, CallKind, Callable[..., bool] | None]:
+    name = op_name(func) or ""
+    is_opaque = (getattr(func, "__module__", None) or "").startswith(_OPAQUE_MODULES)
+    if is_opaque or name in EXPORTS or (may_write_uncounted(name) and func not in CHEAP):
+        kind = CallKind.UNSAFE
+    elif not name or name in _VIEWS:
+        kind = CallKind.IGNORED
+    elif func in BACKWARDS:
+        kind = CallKind.BACKWARD
+    elif func is functional.multi_head_attention_forward:
+        kind = CallKind.COMPOSITE
+    elif func in _VIEW_OR_COPY:
+        kind = CallKind.TRACKED_IF_COPY
+    else:
+        kind = CallKind.TRACKED
+    return name, kind, _IGNORED_IF.get(func)
+
+
+def _drops_nothing(args: Arguments, kwargs: dict[str, Any]) -> bool:
+    """Such a dropout returns its input, and many models are full of them."""
+    p = kwargs.get("p")
+    return kwargs.get("training") is False or (type(p) is float and p == 0.0)
+
+
+def _only_slices(args: Arguments, kwargs: dict[str, Any]) -> bool:
+    index = args[1]
+    return _SLICING.issuperset(map(type, index if type(index) is tuple else (index,)))
+
+
+def _only_counts(args: Arguments, kwargs: dict[str, Any]) -> bool:
+    """As each batch norm counts its batches. A write to a tracked storage is noticed anyway."""
+    return type(args[-1]) is int and len(args) == 2 and args[0].dim() == 0
+
+
+_IGNORED_IF: dict[Callable[..., Any], Callable[..., bool]] = {
+    functional.dropout: _drops_nothing,
+    Tensor.__getitem__: _only_slices,
+    Tensor.add_: _only_counts,
+}

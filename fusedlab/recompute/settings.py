@@ -8,7 +8,7 @@ import torch
 from torch.backends import cudnn, mkldnn
 
 from fusedlab.observe.interrupts import interrupt_safe
-from fusedlab.recompute.internals import is_any_autocast_on, libraries_enabled
+from fusedlab.recompute.internals import libraries_enabled
 
 
 class Settings(NamedTuple):
@@ -50,7 +50,7 @@ class Settings(NamedTuple):
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    is_on = is_any_autocast_on() and torch.is_autocast_enabled(device_type)
+    is_on = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fusedlab import lab
 from fusedlab.functional import relu_dropout
 from fusedlab.lab.exercises import grade
-from fusedlab.observe.interceptor import watching
+from fusedlab.observe.calls import watching
 
 
 def lean(x):

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import fusedlab
 from fusedlab.bench import models
 from fusedlab.nn import ReLUDropout
+from fusedlab.observe import internals
 
 MIB = 2**20
 BOTH = pytest.mark.parametrize("run", [fusedlab.measure, fusedlab.estimate])
@@ -115,7 +116,7 @@ def test_a_function_that_runs_through_an_older_name(run):
 def test_the_version_error_is_not_hidden(run):
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         run(lambda: torch.ones(3, requires_grad=True).exp().add_(1).sum().backward())
-    assert not fusedlab.observe.internals.has_saved_tensor_hooks()
+    assert not internals.has_saved_tensor_hooks()
 
 
 def test_gradients_and_the_random_stream_are_as_without_it():

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import torch
 from torch.nn import functional as F
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 ROWS, WIDTH = 24, 8
 
@@ -94,6 +95,11 @@ HIDDEN_WRITES = [
     lambda x: x.data.mul_(0.5),
     lambda x: x.detach().view(torch.int16).numpy().fill(0) if x.stride(-1) == 1 else None,
     lambda x: torch.from_dlpack(x.detach()).mul_(0.5),
+    lambda x: from_dlpack(to_dlpack(x.detach())).mul_(0.5),
+    lambda x: setattr(x, "data", x.data.sign()),
+    lambda x: on_a_thread(lambda: setattr(x, "data", x.detach() * 0.5)),
+    lambda x: on_a_thread(lambda: x.data.mul_(0.5)),
+    lambda x: behind_every_mode(lambda: x.data.mul_(0.5)),
     lambda x: x.detach().unsafe_chunk(2)[0].mul_(0.5),
     lambda x: on_a_thread(lambda: x.detach().mul_(0.5)),
     lambda x: behind_every_mode(lambda: x.detach().mul_(0.5)),

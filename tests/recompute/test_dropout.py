@@ -1,4 +1,4 @@
-"""Every dropout draws its mask on our kernel and holds a seed. All else about it is stock."""
+"""PyTorch draws every mask, and `lean` holds it as bits."""
 
 from contextlib import nullcontext
 
@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fusedlab
-from tests.recompute.oracle import assert_exact, assert_same, run
+from tests.recompute.oracle import assert_exact, assert_same
 
 DROPOUTS = {
     "module": nn.Dropout(0.3),
@@ -28,13 +28,37 @@ DROPOUTS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
 @pytest.mark.parametrize("name", DROPOUTS)
-def test_a_dropout_is_stocks_for_the_same_mask_and_holds_a_seed(name, dtype):
-    x = torch.randn(8, 16, 5, 6, dtype=dtype)
+def test_a_dropout_is_stocks_and_its_mask_is_held_as_bits(name, dtype, device):
+    x = torch.randn(8, 16, 5, 6, dtype=dtype).to(device)
     report = assert_exact(
-        nn.Linear(6, 6, dtype=dtype), lambda model: DROPOUTS[name](model(x)), with_dropout=True
+        nn.Linear(6, 6, dtype=dtype).to(device), lambda model: DROPOUTS[name](model(x))
     )
-    assert report.freed_bytes > 0
-    assert report.held_bytes - report.held["an input"] == 8
+    assert report.freed["dropout_noise"] > 0
+    assert report.held_bytes - report.held["an input"] <= x.numel() // 8 + x.itemsize
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("name", [name for name in DROPOUTS if "alpha" not in name])
+def test_the_dropped_tensor_is_recomputed_from_the_bits(name, dtype, device):
+    x = torch.randn(7, 9, 5, 3, dtype=dtype).to(device)  # not a whole number of bytes
+
+    def forward(model):
+        return DROPOUTS[name](F.gelu(model(x))).sin()
+
+    assert assert_exact(nn.Linear(3, 5, dtype=dtype).to(device), forward).freed["mul"] > 0
+
+
+def test_a_pass_that_is_replayed_from_a_stored_random_state_draws_the_same_masks():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16), torch.randn(24, 2, 8)
+    state = torch.get_rng_state()
+    with torch.no_grad():
+        first = model(x)
+    after = torch.get_rng_state()
+    torch.set_rng_state(state)
+    with fusedlab.lean():
+        again = model(x)
+    torch.testing.assert_close(again, first)
+    assert_same(torch.get_rng_state(), after)
 
 
 def test_masks_are_fresh_unbiased_and_follow_the_seed(device):
@@ -52,7 +76,7 @@ def test_masks_are_fresh_unbiased_and_follow_the_seed(device):
     assert_same(torch.autograd.grad(first.sum(), x)[0], first.detach())
 
 
-def test_where_there_is_no_mask_or_no_kernel_dropout_is_pytorchs():
+def test_where_there_is_no_mask_dropout_is_pytorchs():
     x = torch.randn(64, requires_grad=True)
     with fusedlab.lean():
         assert F.dropout(x, 0.0) is x
@@ -62,8 +86,6 @@ def test_where_there_is_no_mask_or_no_kernel_dropout_is_pytorchs():
             F.dropout(x, 1.5)
         with pytest.raises(RuntimeError, match="leaf Variable"):
             F.dropout(x, 0.5, inplace=True)
-    with fusedlab.use_backend("reference"):
-        assert_exact(nn.Linear(64, 64), lambda model: F.dropout(model(x), 0.5))
 
 
 ATTENTIONS = {
@@ -90,8 +112,8 @@ def test_attention_holds_one_score_matrix_of_three(name, precision):
                 query, key, key, dropout_p=0.2, **ATTENTIONS[name]
             )
 
-    report = assert_exact(nn.Linear(6, 6, dtype=dtype), forward, with_dropout=True)
-    assert report.freed_bytes >= 2 * (2 * 4 * 24 * 24 * 4 - 8)
+    report = assert_exact(nn.Linear(6, 6, dtype=dtype), forward)
+    assert report.freed_bytes >= 2 * (scores := 2 * 4 * 24 * 24) * 4 - scores // 8 - 4
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -99,17 +121,7 @@ def test_the_dropout_in_multihead_attention_is_reached(need_weights):
     x = torch.randn(24, 2, 8)
     model = nn.MultiheadAttention(8, 2, dropout=0.2)
     forward = lambda model: model(x, x, x, need_weights=need_weights)[0]  # noqa: E731
-    assert assert_exact(model, forward, with_dropout=True).freed.keys() >= {"dropout_noise", "mul"}
-
-
-def test_attention_is_exact_with_no_dispatch_mode_at_work():
-    """The other tests need one, under which PyTorch takes some other paths."""
-    x = torch.randn(24, 2, 8)
-    model = nn.TransformerEncoderLayer(8, 2, 16, dropout=1e-12)  # it drops nothing, and scales by 1
-    expected, got = (
-        run(model, lambda model: model(x), block)[0] for block in (nullcontext, fusedlab.lean)
-    )
-    assert_same(got[0], expected[0])
+    assert assert_exact(model, forward).freed.keys() >= {"dropout_noise", "mul"}
 
 
 @pytest.mark.parametrize(
@@ -134,7 +146,7 @@ def test_attention_refuses_what_stock_refuses(options):
     assert messages[0] == messages[1]
 
 
-def test_asking_for_attentions_kernel_does_not_count_as_a_write():
+def test_attentions_values_may_be_freed():
     x = torch.randn(2, 2, 16, 8, requires_grad=True)
     with fusedlab.lean() as report:
         result = torch.nn.functional.scaled_dot_product_attention(

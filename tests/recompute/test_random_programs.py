@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 import fusedlab
-from tests.recompute.oracle import OurMasks, assert_same
+from tests.recompute.oracle import assert_same
 from tests.recompute.programs import outcome
 
 PROGRAMS = 300
@@ -16,9 +16,8 @@ PROGRAMS = 300
 def test_random_programs_with_writes_end_as_in_stock(first):
     seen = Counter()
     for seed in range(first, first + PROGRAMS):
-        with OurMasks():
-            expected, _ = outcome(seed, nullcontext)
-            got, report = outcome(seed, fusedlab.lean)
+        expected, _ = outcome(seed, nullcontext)
+        got, report = outcome(seed, fusedlab.lean)
         if isinstance(expected, str) or isinstance(got, str):
             assert got == expected, f"seed {seed}"
             seen["version errors"] += expected.startswith("one of the variables")

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusedlab
 from fusedlab.observe import internals
-from tests.recompute.oracle import OurMasks, assert_exact, assert_same, run
+from tests.recompute.oracle import assert_exact, assert_same, run
 
 ROWS, WIDTH = 512, 32
 LAYER_BYTES = ROWS * WIDTH * 4
@@ -43,7 +43,7 @@ def test_training_converges_step_for_step_as_in_stock():
         model, losses = copy.deepcopy(start), []
         optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
         for _ in range(25):
-            with OurMasks(), block():
+            with block():
                 loss = F.cross_entropy(model(inputs), labels)
             optimizer.zero_grad()
             loss.backward()
@@ -57,7 +57,7 @@ def test_training_converges_step_for_step_as_in_stock():
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
-@pytest.mark.parametrize("where", ["round it", "round backward too", "inside it"])
+@pytest.mark.parametrize("where", ["around it", "around backward too", "inside it"])
 def test_a_checkpoint_draws_the_same_mask_twice(use_reentrant, where, x):
     model = mlp(p=0.5)
 
@@ -73,9 +73,9 @@ def test_a_checkpoint_draws_the_same_mask_twice(use_reentrant, where, x):
         torch.manual_seed(0)
         with nullcontext() if where == "inside it" else block():
             loss = checkpoint(region, F.gelu(x * 2), use_reentrant=use_reentrant).sum()
-            if where == "round backward too":
+            if where == "around backward too":
                 backward()
-        if where != "round backward too":
+        if where != "around backward too":
             backward()
         return loss, [each.grad for each in model.parameters()]
 
@@ -100,7 +100,7 @@ def test_double_backward_and_a_retained_graph(x):
         y.sum().backward(retain_graph=True)
         return y + slope.square().sum(1, keepdim=True)
 
-    assert_exact(mlp(p=0.2), forward, with_dropout=True)
+    assert_exact(mlp(p=0.2), forward)
 
 
 @pytest.mark.parametrize("batching", ["vmap", "is_grads_batched"])
@@ -109,7 +109,7 @@ def test_many_gradients_at_once(batching, x):
 
     def gradients(block):
         torch.manual_seed(0)
-        with OurMasks(), block():
+        with block():
             y = model(x)
         if batching == "vmap":
             return torch.vmap(lambda each: torch.autograd.grad(y, x, each))(directions)
@@ -148,7 +148,7 @@ def test_distributed_data_parallel(x, tmp_path):
     assert report.freed_bytes > 6 * LAYER_BYTES
 
 
-@pytest.mark.parametrize("where", ["round it", "inside it"])
+@pytest.mark.parametrize("where", ["around it", "inside it"])
 def test_it_steps_aside_for_the_compiler(where, x):
     model = mlp(p=0.5, depth=1)
 
@@ -167,14 +167,14 @@ def test_it_steps_aside_for_the_compiler(where, x):
     expected = gradient(compiled, nullcontext)
     if where == "inside it":
         compiled = torch.compile(inside, backend="aot_eager", fullgraph=True)
-    block = fusedlab.lean if where == "round it" else nullcontext
+    block = fusedlab.lean if where == "around it" else nullcontext
     assert_same(gradient(compiled, block), expected)
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same(gradient(compiled, block), expected)
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-@pytest.mark.parametrize("where", ["round it", "inside it"])
+@pytest.mark.parametrize("where", ["around it", "inside it"])
 def test_a_graph_break_changes_nothing(backend, where, x):
     def broken(model, block):
         with block():
@@ -185,7 +185,7 @@ def test_a_graph_break_changes_nothing(backend, where, x):
     torch.compiler.reset()
     compiled, model = torch.compile(broken, backend=backend), mlp(depth=2)
     expected, _ = run(model, lambda model: compiled(model, nullcontext), nullcontext)
-    outer, inner = (fusedlab.lean, nullcontext)[:: 1 if where == "round it" else -1]
+    outer, inner = (fusedlab.lean, nullcontext)[:: 1 if where == "around it" else -1]
     assert_same(run(model, lambda model: compiled(model, inner), outer)[0], expected)
 
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.dlpack import to_dlpack
 
 import fusedlab
+from fusedlab.recompute.settings import Settings
 from tests.recompute.oracle import assert_same
 
 LAYER_BYTES = 64 * 16 * 4
@@ -80,7 +82,7 @@ UNCOUNTED = {
 
 
 @pytest.mark.parametrize("name", UNCOUNTED)
-def test_a_kernel_that_counts_no_write_spoils_no_gradient(name):
+def test_a_kernel_that_counts_no_write_changes_no_gradient(name):
     def gradient(block):
         weight, x = torch.ones(16, requires_grad=True), torch.arange(64.0).view(4, 16)
         with block():
@@ -131,12 +133,12 @@ def test_an_older_weight_in_autocasts_cache_is_not_mistaken_for_the_present_one(
     model[2] = nn.PReLU()
 
     def gradient(block):
-        twin, x = copy.deepcopy(model), torch.linspace(-1, 1, 64 * 16).view(64, 16)
+        replica, x = copy.deepcopy(model), torch.linspace(-1, 1, 64 * 16).view(64, 16)
         with torch.autocast("cpu"), block():
-            twin(x)
-            twin[2].weight.data.add_(1)
-            loss = twin(x).sum()
-        return torch.autograd.grad(loss, twin[3].weight)
+            replica(x)
+            replica[2].weight.data.add_(1)
+            loss = replica(x).sum()
+        return torch.autograd.grad(loss, replica[3].weight)
 
     assert_same(gradient(fusedlab.lean), gradient(nullcontext))
 
@@ -160,3 +162,49 @@ def test_the_report_says_what_was_freed_and_what_is_held(model):
     assert summary in report._repr_html_()
     loss.backward()
     assert report.freed_bytes == 2 * LAYER_BYTES - weight_and_bias
+
+
+def quantise_through_dlpack(hidden):
+    array = torch.from_dlpack(to_dlpack(hidden.detach())).numpy()
+    array.round(0, out=array)
+
+
+def binarise(hidden):
+    hidden.data = hidden.data.sign()
+
+
+@pytest.mark.parametrize("when", ["before the save", "after the save", "after the block"])
+@pytest.mark.parametrize("write", [quantise_through_dlpack, binarise])
+def test_a_write_that_no_counter_sees_gives_stocks_gradients(write, when, model):
+    def gradients(block):
+        with block():
+            hidden = model[:3](torch.linspace(-1, 1, 64 * 16).view(64, 16))
+            if when == "before the save":
+                write(hidden)
+            loss = model[3](hidden).square().sum()
+            if when == "after the save":
+                write(hidden)
+            if when != "after the block":
+                hidden = None
+        if hidden is not None:
+            write(hidden)
+        del hidden
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_same(gradients(fusedlab.lean), gradients(nullcontext))
+
+
+def test_no_tensor_stays_copy_on_write_after_the_block(model):
+    with fusedlab.lean():
+        output = model(torch.ones(64, 16))
+    assert not torch._C._is_cow_tensor(output)
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "cuda", "mps", "xpu"])
+def test_autocast_is_recorded_on_every_kind_of_device(device_type):
+    assert Settings.now(device_type).autocast is None
+    torch.set_autocast_enabled(device_type, True)
+    try:
+        assert Settings.now(device_type).autocast == torch.get_autocast_dtype(device_type)
+    finally:
+        torch.set_autocast_enabled(device_type, False)

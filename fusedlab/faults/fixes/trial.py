@@ -22,8 +22,7 @@ from fusedlab.faults.fixes.source import Change
 from fusedlab.faults.fixes.trace import Moment, Seen, Tracer
 from fusedlab.faults.programs import Program
 from fusedlab.faults.recorder import Recorder
-from fusedlab.observe.calls import tensors_in
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Interceptor, tensors_in
 from fusedlab.observe.internals import never_compiled
 from fusedlab.observe.patches import observing
 from fusedlab.observe.places import Locator, Place

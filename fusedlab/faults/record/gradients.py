@@ -10,7 +10,7 @@ from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.saves import Keeper, Save
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Op
-from fusedlab.observe.layouts import holders
+from fusedlab.observe.storages import holders
 
 
 class Lent(NamedTuple):

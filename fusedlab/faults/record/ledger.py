@@ -12,8 +12,8 @@ from fusedlab.faults.record.journal import Journal
 from fusedlab.faults.record.saves import Keeper, Save, Write
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Op
-from fusedlab.observe.layouts import parts_of
 from fusedlab.observe.places import Place
+from fusedlab.observe.storages import parts_of
 
 EXPORTS = frozenset({"numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__"})
 

@@ -8,8 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from fusedlab.faults.record.ledger import Ledger
-from fusedlab.observe.calls import Op
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Interceptor, Op
 from fusedlab.observe.places import Locator, Owner, Place, owner_of
 
 _FREE_SECONDS = 0.2

@@ -15,11 +15,10 @@ from fusedlab.faults.record.hidden import Replays
 from fusedlab.faults.record.ledger import Ledger
 from fusedlab.faults.record.saves import Keeper, Save, Write
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, Op
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Call, Interceptor, Op
 from fusedlab.observe.internals import Node
 from fusedlab.observe.places import Place
-from fusedlab.observe.wrappers import Packed
+from fusedlab.observe.saved_hooks import Packed
 
 
 class StaleInput(NamedTuple):

@@ -19,8 +19,7 @@ from fusedlab.lab.blocks import Block, Verdict, code
 from fusedlab.lab.results import details_of, verdict_of
 from fusedlab.lab.stepping.statements import Statements
 from fusedlab.observe import graph, internals
-from fusedlab.observe.calls import Call, Observer
-from fusedlab.observe.interceptor import Interceptor
+from fusedlab.observe.calls import Call, Interceptor, Observer
 from fusedlab.observe.internals import Node
 from fusedlab.observe.patches import observing
 

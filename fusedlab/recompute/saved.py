@@ -1,0 +1,108 @@
+"""What a node holds under `lean`, and how backward gets a freed tensor back."""
+
+import weakref
+from contextlib import nullcontext
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from fusedlab.observe import internals
+from fusedlab.observe.saved_hooks import SavedTensor
+from fusedlab.ops.internals import is_transformed
+from fusedlab.recompute.report import ReportRow
+from fusedlab.recompute.steps import RecomputeStep, View, view_of, whole_storage
+
+
+class FreeableTensor(SavedTensor):
+    """A tensor that a node or a recomputation needs. Once it is freed, `tensor` is None."""
+
+    # Most never get values of their own.
+    recomputation: "Recomputation | None" = None
+    view: View
+    ready: Tensor | None = None  # recomputed already, for another user of the storage
+    row: ReportRow | None = None  # the report counts the storage for as long as this lives
+    inside: str | None = None  # the call that made the tensor for its own use
+
+    @classmethod
+    def holding(cls, tensor: Tensor | None) -> Self:
+        """For `lean`'s own use. It shares the tensor's storage, and nothing else."""
+        saved = cls.__new__(cls)
+        saved.tensor, saved.is_original, saved.made_by = None, False, None
+        if tensor is not None:
+            saved.tensor, saved.version = tensor.detach(), internals.version(tensor)
+        return saved
+
+    def another(self) -> Self:
+        """A second user of the same storage, which can outlive this one."""
+        other = self.holding(self.tensor)
+        other.recomputation, other.row = self.recomputation, self.row
+        return other
+
+    def free(self, recomputation: "Recomputation") -> None:
+        self.recomputation, self.view = recomputation, view_of(self.tensor)
+        self.tensor = None
+
+    def compute(self) -> Tensor:
+        """Some tensor on the storage."""
+        if self.recomputation is None:
+            return super().unpack()
+        tensor = self.recomputation.run() if self.ready is None else self.ready
+        self.ready = None
+        return tensor
+
+    def unpack(self) -> Tensor:
+        tensor = self.compute()
+        return tensor if self.recomputation is None else tensor.as_strided(*self.view)
+
+
+class ForecastTensor(FreeableTensor):
+    """For `measure`, which asks what `lean` would free, and must itself free and hold nothing."""
+
+    @classmethod
+    def holding(cls, tensor: Tensor | None) -> Self:
+        return super().holding(None)
+
+    def free(self, recomputation: "Recomputation") -> None:
+        self.recomputation = recomputation
+
+    def unpack(self) -> Tensor:
+        return SavedTensor.unpack(self)
+
+
+class Users(set[weakref.ref[FreeableTensor]]):
+    """The saves of one storage. A WeakSet would do, but its length is slow."""
+
+    def join(self, saved: FreeableTensor) -> None:
+        self.add(weakref.ref(saved, self.discard))
+
+    def alive(self) -> list[FreeableTensor]:
+        return [saved for reference in self.copy() if (saved := reference()) is not None]
+
+
+class Formula(NamedTuple):
+    """A step, and the source of each placeholder: a private copy, a saved tensor or a formula."""
+
+    step: RecomputeStep
+    sources: list["Tensor | FreeableTensor | Formula"]
+
+    def compute(self) -> Tensor:
+        tensors = [each if isinstance(each, Tensor) else each.compute() for each in self.sources]
+        if self.step.writes and not isinstance(self.sources[0], Formula):
+            tensors[0] = whole_storage(tensors[0]).clone()
+        return self.step.run(tensors)
+
+
+class Recomputation(NamedTuple):
+    """It runs once in a backward pass, for all the users of a storage."""
+
+    formula: Formula
+    users: Users
+
+    def run(self) -> Tensor:
+        # No source requires a gradient, so this makes no graph. Backward may run under vmap, as
+        # for a Jacobian, but the forward pass did not.
+        with internals.no_transforms() if is_transformed() else nullcontext():
+            tensor = self.formula.compute()
+        for saved in self.users.alive():
+            saved.ready = tensor
+        return tensor
