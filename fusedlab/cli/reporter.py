@@ -8,8 +8,7 @@ from pathlib import Path
 
 from fusedlab.cli.ranks import Rank
 from fusedlab.faults.data import Finding
-from fusedlab.faults.display.findings import finding_text
-from fusedlab.faults.display.wording import headline
+from fusedlab.faults.display.text import finding_text, headline
 from fusedlab.faults.explain import SHOWN, Explanation, fill_in
 from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
@@ -23,7 +22,7 @@ class Reporter:
         self._stdout, self._stderr = sys.stdout, sys.stderr  # the script may redirect its own
 
     def follow(self, recorder: Recorder) -> None:
-        recorder.findings.on_new = partial(self._found, recorder)
+        recorder.checker.on_finding.append(partial(self._found, recorder))
 
     def _found(self, recorder: Recorder, finding: Finding) -> None:
         fill_in(self.report, recorder)

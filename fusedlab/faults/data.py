@@ -8,17 +8,15 @@ from fusedlab.faults.graph import Graph
 from fusedlab.observe.places import Place
 
 
-class Kind(StrEnum):
+class FindingKind(StrEnum):
     OVERWRITTEN = "overwritten"
     FORBIDDEN = "forbidden"
     SILENT = "silent"
     FREED = "freed"
 
-    __repr__ = str.__repr__
 
-
-class Unchecked(StrEnum):
-    """Why backward used something that we could not check. Each follows "Could not see"."""
+class BlindSpot(StrEnum):
+    """Something that backward used and that could not be checked. Each follows "Could not see"."""
 
     OLDER_GRAPH = (
         "part of the forward pass, which ran before the recording, on an older thread or in an "
@@ -34,8 +32,6 @@ class Unchecked(StrEnum):
     OTHER_RERUN = "whether a checkpoint's second run differs from its first by more than rounding"
     PART_OF_A_GRADIENT = "whether another branch reads the gradient that a backward overwrote"
 
-    __repr__ = str.__repr__
-
 
 @dataclass(frozen=True, slots=True)
 class Alias:
@@ -46,7 +42,7 @@ class Alias:
     same_tensor: bool  # it returned its input, as `.float()` does with a float32 tensor
 
 
-class Step(StrEnum):
+class EventKind(StrEnum):
     SAVE = "save"
     WRITE = "write"
     UNCOUNTED_WRITE = "uncounted write"  # no version counter knows of it
@@ -54,83 +50,31 @@ class Step(StrEnum):
     RESET = "reset"
     BACKWARD = "backward"
 
-    __repr__ = str.__repr__
-
 
 class Event(NamedTuple):
-    """One step of the timeline. A lane is a storage, which a tensor shares with its views."""
+    """One entry of the timeline."""
 
     number: int
-    kind: Step
+    kind: EventKind
     op: str
     place: Place | None
-    lane: int | None = None
+    lane: int | None = None  # the number of the storage
     tensor: str | None = None
-    version: int | None = None  # after the step
+    version: int | None = None  # at which it was saved, or after the write
     node: str | None = None  # that saves
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """The latest events in order, and how many earlier ones were let go."""
+    """The latest events in order, and how many earlier ones were dropped."""
 
     events: tuple[Event, ...]
     dropped: int = 0
 
 
-class Cause(StrEnum):
-    """What picks a finding's advice. Stored reports hold these values, so they never change."""
-
-    ACTIVATION_THEN_DROPOUT = "activation then dropout"
-    AUGMENTED_ASSIGNMENT = "augmented assignment"
-    BUFFER_BROADCAST = "buffer broadcast"
-    CARRIED_STATE = "carried state"
-    CHECKPOINT_DIFFERS = "checkpoint differs"
-    CHECKPOINT_INPUT = "checkpoint reads it again"
-    CTX_ATTRIBUTE = "ctx attribute"
-    DATA = ".data"
-    GRADIENT_ACCUMULATION = "gradient accumulation"
-    INPLACE_FLAG = "inplace flag"
-    INPLACE_METHOD = "in-place method"
-    ITEM_ASSIGNMENT = "item assignment"
-    MISSING_MARK_DIRTY = "missing mark_dirty"
-    OPTIMIZER_STEP = "optimizer step"
-    OUTSIDE_PYTORCH = "outside PyTorch"
-    READ_IN_BACKWARD = "read in backward"
-    RUNNING_STATISTICS = "running statistics"
-    SAME_CALL = "same call"
-    SECOND_BACKWARD = "second backward"
-    SHARED_BY_CHECKPOINTS = "shared by checkpoints"
-    SHARED_GRADIENT = "shared gradient"
-    STALE_GRAPH = "stale graph"
-    UNSEEN_WRITE = "unseen write"
-    WRITE = "write"
-    WRITE_IN_BACKWARD = "write in backward"
-    # Writes that PyTorch refuses
-    BACKWARD_HOOK = "backward hook"
-    CAPTURED_TENSOR = "captured by a transform"
-    DETACHED_SAVE = "saved tensor detached"
-    FUNCTION_VIEW = "custom Function view"
-    FUNCTION_WRITES_VIEW = "Function writes a view"
-    INFERENCE_SAVED = "inference tensor saved"
-    INFERENCE_TENSOR = "inference tensor"
-    LEAF = "leaf"
-    MULTI_OUTPUT_VIEW = "multi-output view"
-    NO_GRAD_VIEW = "no_grad view"
-    OUT_ARGUMENT = "out argument"
-    OVERLAP = "overlap"
-    RESIZE_OR_DETACH = "resize or detach"
-    TRANSFORMED_WRITE = "write under a transform"
-    TRANSFORMED_STATISTICS = "statistics under a transform"
-    UNBATCHED_TARGET = "unbatched target"
-    VIEW_OF_LEAF = "view of a leaf"
-
-    __repr__ = str.__repr__
-
-
 @dataclass(frozen=True)
 class Carrier:
-    """A variable that brings an old graph into a loss."""
+    """A variable that brings a stale graph into a loss."""
 
     name: str | None
     made_at: Place | None
@@ -146,24 +90,60 @@ class Action(StrEnum):
     START_AFRESH = "start afresh"
     STEP_LAST = "step last"
 
-    __repr__ = str.__repr__
-
 
 @dataclass(frozen=True)
 class Choice:
-    """One way to mend a fault, where each way trains something else."""
+    """One way to repair a stale graph. Each way trains something else."""
 
     action: Action
     do: str
     trains: str
+    diff: str | None = None  # the unified diff, if this repair was run
 
 
 @dataclass
 class Finding:
-    """One fault. A place that could not be known is None."""
+    """One in-place fault. A place that could not be known is None.
 
-    kind: Kind
-    cause: Cause
+    Attributes:
+        kind: "overwritten", "freed", "forbidden" or "silent".
+        cause: A short name for what went wrong, such as "augmented assignment".
+        tensor: The tensor's name, dtype and shape.
+        why: Why backward needs the tensor, or why PyTorch refuses the write.
+        fix: Advice, which nothing has checked.
+        suggestion: The code that `fix` proposes for the write, if it proposes any.
+        node: The node that saved the tensor, such as "TanhBackward0".
+        slot: The node's name for the tensor, such as "result".
+        saved_at: The place of the save, with its `file`, `line` and `source`.
+        saved_by: The operation that saved.
+        saved_version: The version at the save.
+        written_at: The place of the write, or of the backward that freed the graph.
+        written_by: The operation that wrote.
+        written_between: Two places around the write, if its own is not known.
+        version: The version when backward needed the tensor.
+        noticed_at: The place where the fault showed, usually a call of `backward`.
+        aliases: The calls that gave the memory a second name.
+        made_at: Where a refused tensor was made, if that is the line to change.
+        carriers: The variables that bring a stale graph into the loss.
+        choices: The repairs for a stale graph. Only those that were run have a `diff`.
+        earlier_iteration: Whether the save came from an earlier iteration of a loop.
+        count: How often the fault occurred.
+        step: One more than the number of optimizer steps before it first occurred.
+        save_event: The number of the save in the timeline.
+        write_event: The number of the write in the timeline.
+        events: The timeline around the fault, kept even if the timeline drops it.
+        graph: The nodes around the one that saved.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> finding = fusedlab.explain(lambda: x.exp().add_(1).sum().backward()).findings[0]
+        >>> print(finding.kind, finding.node, finding.written_by, finding.version)
+        overwritten ExpBackward0 add_ 1
+    """
+
+    kind: FindingKind
+    cause: str  # a member of `causes.Cause`
     tensor: str
     why: str = ""
     fix: str = ""
@@ -178,13 +158,17 @@ class Finding:
     version: int | None = None
     noticed_at: Place | None = None
     aliases: tuple[Alias, ...] = ()
-    made_at: Place | None = None  # of a tensor that PyTorch refused
+    made_at: Place | None = None
     carriers: tuple[Carrier, ...] = ()
-    choices: tuple[Choice, ...] = ()  # the likeliest first
+    choices: tuple[Choice, ...] = ()
     earlier_iteration: bool = False
     count: int = 1
-    step: int = 1  # when it first came: one more than the optimizer steps before it
+    step: int = 1
     save_event: int | None = None
     write_event: int | None = None
-    events: tuple[Event, ...] = ()  # the timeline around it, which outlasts the timeline's cap
-    graph: Graph | None = None  # the nodes around the one that saved
+    suggestion: str | None = None
+    events: tuple[Event, ...] = ()
+    graph: Graph | None = None
+
+    def blame(self, write: Event) -> None:
+        self.written_at, self.written_by, self.write_event = write.place, write.op, write.number

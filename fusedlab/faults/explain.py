@@ -12,11 +12,10 @@ from types import FrameType
 from typing import Any
 
 from fusedlab.draw.html import page_html, preformatted_html, verdict_html
-from fusedlab.faults.data import Event, Finding, Step, Timeline
-from fusedlab.faults.display.findings import finding_html, finding_text
+from fusedlab.faults.data import Event, EventKind, Finding, Timeline
 from fusedlab.faults.display.graph import draw_graph
+from fusedlab.faults.display.text import finding_html, finding_text, headline
 from fusedlab.faults.display.timeline import draw_timeline
-from fusedlab.faults.display.wording import headline
 from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
 from fusedlab.observe.interrupts import interrupt_safe
@@ -24,18 +23,37 @@ from fusedlab.observe.tracebacks import first_line, summary, without_our_frames
 
 FORMAT_VERSION = 1
 SHOWN = 5  # findings in full; the rest get a headline each
+_NOT_IN_JSON = ("events", "graph", "span", "suggestion")
 
 
 @dataclass(repr=False)
 class Explanation:
-    """What a run did wrong with in-place writes. The finding that raised comes first."""
+    """What a run did wrong with in-place writes. It prints as text, and draws itself in Jupyter.
+
+    Attributes:
+        error: The exception that ended the run, or None.
+        findings: A `Finding` for each fault. The one that raised comes first.
+        timeline: The saves, writes and backward passes, in order.
+        blind_spots: What could not be checked. A fault may hide there, even with no findings.
+        patch: The result of `--diff` or `--fix`, or None.
+        verdict: The outcome in one sentence.
+
+    Example:
+        >>> import json, torch, fusedlab
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> report = fusedlab.explain(lambda: x.exp().sum().backward())
+        >>> report.verdict
+        'No in-place fault found.'
+        >>> json.loads(report.to_json())["findings"]
+        []
+    """
 
     error: BaseException | None = None
     findings: list[Finding] = field(default_factory=list)
     timeline: Timeline = field(default_factory=lambda: Timeline(()))
     blind_spots: list[str] = field(default_factory=list)
     _error_is_explained: bool = False
-    patch: Patch | None = None  # only from `--diff` and `--fix`
+    patch: Patch | None = None
 
     @property
     def verdict(self) -> str:
@@ -46,11 +64,12 @@ class Explanation:
             return f"No in-place fault was found before the run ended with {summary(self.error)}"
         if self.blind_spots:
             return "Incomplete: no fault was found, but some of the run could not be seen."
-        if not any(event.kind is Step.BACKWARD for event in self.timeline.events):
+        if not any(event.kind is EventKind.BACKWARD for event in self.timeline.events):
             return "No in-place fault found, but backward did not run."
         return "No in-place fault found."
 
     def to_json(self) -> str:
+        """The whole report, in the format that docs/explain.md describes."""
         report = {
             "format_version": FORMAT_VERSION,
             "error": None if self.error is None else first_line(self.error),
@@ -65,7 +84,7 @@ class Explanation:
         return json.dumps(report, indent=1) + "\n"
 
     def to_html(self, title: str = "fusedlab explain") -> str:
-        """A whole page that needs no other file."""
+        """A whole page with this title, which needs no other file."""
         return page_html(title, self._repr_html_())
 
     def __repr__(self) -> str:
@@ -105,7 +124,31 @@ class Explanation:
 
 
 def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Run `fn(*args, **kwargs)`, catch its error, and name the lines behind each in-place fault."""
+    """Run `fn(*args, **kwargs)`, catch its error, and name the lines behind each in-place fault.
+
+    Outputs, gradients, errors and random numbers stay as they would be without it.
+
+    Args:
+        fn: Code that runs both the forward pass and the backward pass.
+        *args: Passed on to `fn`.
+        **kwargs: Passed on to `fn`.
+
+    Returns:
+        The `Explanation`. An exception from `fn` is its `error`, and is not raised.
+
+    Raises:
+        TypeError: If `fn` is not callable.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> def step():
+        ...     y = torch.ones(2, requires_grad=True).tanh()
+        ...     y.mul_(2)
+        ...     y.sum().backward()
+        >>> finding = fusedlab.explain(step).findings[0]
+        >>> print(finding.kind, finding.node, finding.written_by)
+        overwritten TanhBackward0 mul_
+    """
     if not callable(fn):
         raise TypeError(f"explain needs a function to run, but got {type(fn).__name__}")
     report = Explanation()
@@ -122,9 +165,22 @@ def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanat
 
 
 def watch() -> AbstractContextManager[Explanation]:
-    """`explain` for a block. Its error goes on, with the findings added as a note.
+    """`explain` for a `with` block.
 
     Findings with no error go to the "fusedlab" logger, which prints them unless it is configured.
+
+    Returns:
+        A context manager. It gives an `Explanation`, which is filled in when the block ends.
+
+    Raises:
+        Exception: Whatever the block raises, with the findings added as a note.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> with fusedlab.watch() as report:
+        ...     torch.ones(2, requires_grad=True).tanh().sum().backward()
+        >>> report.findings
+        []
     """
     return _watching(sys._getframe(1))
 
@@ -158,15 +214,15 @@ def recording(report: Explanation, root: FrameType) -> Iterator[Recorder]:
 
 
 def fill_in(report: Explanation, recorder: Recorder) -> None:
-    report.findings = recorder.findings.in_order(report.error)
-    report.timeline = recorder.ledger.timeline()
+    report.findings = recorder.checker.findings(report.error)
+    report.timeline = recorder.trace.timeline()
     report.blind_spots = recorder.interceptor.blind_spots
-    report._error_is_explained = bool(report.error and recorder.findings.of_error(report.error))
+    report._error_is_explained = bool(report.error and recorder.checker.finding_for(report.error))
 
 
 def _finding_json(finding: Finding) -> dict[str, Any]:
     def released(items: list[tuple[str, Any]]) -> dict[str, Any]:
-        return {name: value for name, value in items if name not in ("events", "graph", "span")}
+        return {name: value for name, value in items if name not in _NOT_IN_JSON}
 
     fields = dataclasses.asdict(
         dataclasses.replace(finding, events=(), graph=None), dict_factory=released

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.raster import from_figure
-from fusedlab.faults.data import Step
-from fusedlab.faults.display.findings import finding_html
+from fusedlab.faults.data import EventKind
 from fusedlab.faults.display.graph import draw_graph
+from fusedlab.faults.display.text import finding_html
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.explain import Explanation
 from fusedlab.lab.blocks import Block, Content, Verdict, code, folded, remark
@@ -57,7 +57,7 @@ def verdict_of(report: Explanation) -> Verdict:
         return Verdict(report.verdict, False, (finding.saved_at, finding.written_at))
     if report.blind_spots:
         return Verdict(f"It ran, but the recorder could not see {report.blind_spots[0]}.", None)
-    if not any(event.kind is Step.BACKWARD for event in report.timeline.events):
+    if not any(event.kind is EventKind.BACKWARD for event in report.timeline.events):
         return Verdict("It ran, but never called backward.", None)
     return Verdict("Works: nothing that backward needs was changed.", True)
 

@@ -29,6 +29,12 @@ def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
     return nodes
 
 
+def roots_of(ends: tuple[Any, ...]) -> list[Node]:
+    """The nodes at which a backward pass from these tensors or gradient edges starts."""
+    edges = [end.node for end in ends if not isinstance(end, Tensor)]
+    return [node for node in edges + nodes_of(tensors_in(ends)) if node is not None]
+
+
 def is_leaf(tensor: Tensor) -> bool:
     try:
         return tensor.is_leaf

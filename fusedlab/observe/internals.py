@@ -51,6 +51,20 @@ def was_packed(node: Node, slot: str) -> bool:
     return any(each.unpack_hook for each in (raw[:1] if isinstance(raw, tuple) else [raw]))
 
 
+def unpack(node: Node, slot: str) -> object:
+    """What the slot holds, after the checks that backward makes. None for an attribute of ctx."""
+    name = slot.partition("[")[0]
+    return getattr(node, "saved_tensors" if name == "tensors" else f"_saved_{name}", None)
+
+
+def is_wrapped_number(tensor: Tensor) -> bool:
+    """PyTorch wraps the 2 of `x * 2` in a tensor, which gives way to any other in promotion."""
+    narrower = {torch.float64: torch.float32, torch.int64: torch.int32}.get(tensor.dtype)
+    if tensor.dim() or narrower is None:
+        return not tensor.dim() and tensor.dtype in (torch.bool, torch.complex128)
+    return torch.result_type(tensor, torch.empty((), dtype=narrower, device="cpu")) == narrower
+
+
 def stale_checkpoint_entry(error: BaseException) -> tuple[Tensor, int] | None:
     """If a selective checkpoint raised this: the tensor that it kept, and at which version."""
     if "selective activation checkpoint has been mutated" not in str(error):

@@ -1,6 +1,5 @@
 """A cause comes from the syntax tree, whatever else the line's text holds."""
 
-import re
 import runpy
 
 import pytest
@@ -10,8 +9,7 @@ from torch.nn import BatchNorm1d, Linear
 from torch.nn.parallel import DistributedDataParallel
 
 import fusedlab
-from fusedlab.faults.advice import fix_for
-from fusedlab.faults.data import Cause, Finding, Kind
+from fusedlab.faults.advice import buffer_flag
 
 START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y.sum()\n"
 
@@ -60,8 +58,7 @@ def test_a_weight_is_not_told_to_become_a_new_tensor():
 
 @pytest.mark.filterwarnings("error")
 def test_the_advice_on_broadcast_buffers_names_a_flag_that_this_pytorch_likes():
-    advice = fix_for(Finding(Kind.OVERWRITTEN, Cause.BUFFER_BROADCAST, "running_mean"))
-    flag = re.search(r"`(\w+)=False`", advice)[1]
+    flag = buffer_flag()
     distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     try:
         assert not DistributedDataParallel(

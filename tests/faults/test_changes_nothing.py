@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import fusedlab
-from fusedlab.faults.record.journal import MAX_EVENTS
+from fusedlab.faults.trace import MAX_EVENTS
 from fusedlab.observe import internals
 from fusedlab.observe.patches import PATCHES
 

@@ -61,5 +61,5 @@ def test_the_step_is_the_one_in_which_the_fault_first_came():
             y.sum().backward()
             optimizer.step()
 
-    assert fusedlab.explain(train, 3).verdict.endswith("nothing was raised, in step 3.")
+    assert fusedlab.explain(train, 3).verdict.endswith("nothing was raised, after step 2.")
     assert fusedlab.explain(train, 1).verdict.endswith("nothing was raised.")

@@ -13,9 +13,9 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import fusedlab
-from fusedlab.faults.data import Unchecked
-from fusedlab.faults.record import fingerprint, one_pass
-from fusedlab.faults.record.fingerprint import checksum_of
+from fusedlab.faults.data import BlindSpot
+from fusedlab.observe import checksum_kernel, fingerprints
+from fusedlab.observe.fingerprints import checksum_of
 
 PROGRAMS = []
 
@@ -111,7 +111,7 @@ def function_reads_its_module_again(spoil):
     return gradient(y, x)
 
 
-@goes_wrong(Unchecked.CHANGED_ARRAY)
+@goes_wrong(BlindSpot.CHANGED_ARRAY)
 def function_keeps_a_numpy_array(spoil):
     class Square(torch.autograd.Function):
         @staticmethod
@@ -217,7 +217,7 @@ def hook_offloads_into_one_buffer(spoil):
     return gradient(y, x)
 
 
-@goes_wrong(Unchecked.HOOK_CHANGES)
+@goes_wrong(BlindSpot.HOOK_CHANGES)
 def hook_files_two_tensors_under_one_key(spoil):
     shelf, x = {}, leaf()
 
@@ -268,7 +268,7 @@ def hook_clips_a_shared_gradient(spoil):
     return gradient((skip + branch).sin(), x)
 
 
-@goes_wrong(Unchecked.PART_OF_A_GRADIENT)
+@goes_wrong(BlindSpot.PART_OF_A_GRADIENT)
 def backward_overwrites_a_slice_of_a_shared_gradient(spoil):
     x = leaf()
     skip = torch.cat([x, x])
@@ -286,7 +286,7 @@ def test_a_wrong_gradient_is_reported_and_its_twin_is_clean(program, outcome):
     assert (twin.error, twin.findings, twin.blind_spots) == (None, [], []), twin
     assert report.error is None
     assert not torch.equal(*gradients)
-    if isinstance(outcome, Unchecked):
+    if isinstance(outcome, BlindSpot):
         assert (report.findings, report.blind_spots) == ([], [outcome])
         return
     assert ({finding.cause for finding in report.findings}, report.blind_spots) == ({outcome}, [])
@@ -298,12 +298,12 @@ def test_a_wrong_gradient_is_reported_and_its_twin_is_clean(program, outcome):
 def test_a_checkpoint_that_stops_before_rrelu_draws_its_noise_is_a_blind_spot(stops_early):
     with set_checkpoint_early_stop(stops_early), fusedlab.watch() as report:
         checkpoint(nn.RReLU(), leaf(), use_reentrant=False).sum().backward()
-    assert report.blind_spots == [Unchecked.EARLY_COPY] * stops_early
+    assert report.blind_spots == [BlindSpot.EARLY_COPY] * stops_early
 
 
 def test_a_graph_from_before_the_recording_is_a_blind_spot():
     loss = leaf().exp().sum()
-    assert fusedlab.explain(loss.backward).blind_spots == [Unchecked.OLDER_GRAPH]
+    assert fusedlab.explain(loss.backward).blind_spots == [BlindSpot.OLDER_GRAPH]
 
 
 def test_an_older_graph_that_backward_never_enters_is_none():
@@ -324,20 +324,20 @@ def test_an_older_thread_is_a_blind_spot_whatever_numbers_its_nodes_have():
     reports, thread = [], threading.Thread(target=on_a_new_thread)
     thread.start()
     thread.join()
-    assert reports == [[Unchecked.OLDER_GRAPH], [Unchecked.OLDER_THREAD]]
+    assert reports == [[BlindSpot.OLDER_GRAPH], [BlindSpot.OLDER_THREAD]]
 
 
 @pytest.mark.parametrize("hooks", [save_on_cpu(), saved_tensors_hooks(torch.detach, lambda t: t)])
 def test_older_hooks_are_a_blind_spot(hooks):
     with hooks:
         report = fusedlab.explain(lambda: leaf().exp().mul_(2).sum().backward())
-    assert (report.error, report.blind_spots) == (None, [Unchecked.OLDER_HOOKS])
+    assert (report.error, report.blind_spots) == (None, [BlindSpot.OLDER_HOOKS])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs an opaque layout")
 def test_memory_that_cannot_be_read_is_a_blind_spot():
     report = fusedlab.explain(lambda: leaf().to_mkldnn().relu().to_dense().sum().backward())
-    assert (report.error, report.blind_spots) == (None, [Unchecked.UNREADABLE])
+    assert (report.error, report.blind_spots) == (None, [BlindSpot.UNREADABLE])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -357,26 +357,26 @@ def test_the_checksum_sees_values_move_and_signs_flip(dtype, width):
 def test_the_checksum_stays_the_same_when_its_kernel_takes_over(length, monkeypatch):
     memory = torch.randint(256, (length + 16,), dtype=torch.uint8)
     parts = [memory[start : start + length] for start in (0, 3, 8)]
-    monkeypatch.setattr(fingerprint, "_kernel", fingerprint._Kernel())
+    monkeypatch.setattr(fingerprints, "_kernel", fingerprints._ChecksumKernel())
     by_pytorch = list(map(checksum_of, parts))
-    monkeypatch.setattr(fingerprint._kernel, "bytes_to_wait", 0)
+    monkeypatch.setattr(fingerprints._kernel, "bytes_to_wait", 0)
     assert list(map(checksum_of, parts)) == by_pytorch
-    monkeypatch.delattr(fingerprint, "_sums")
+    monkeypatch.delattr(fingerprints, "_sums")
     assert checksum_of(parts[0]) == by_pytorch[0]
 
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_checksum_is_right_while_the_kernel_loads_and_if_it_cannot(fails, monkeypatch):
-    x, load, during = torch.randn(10**5), one_pass.loaded, []
+    x, load, during = torch.randn(10**5), checksum_kernel.loaded, []
 
     def slow_load():
         during.append(checksum_of(x))
         return 1 / 0 if fails else load()
 
-    monkeypatch.setattr(one_pass, "loaded", slow_load)
-    monkeypatch.setattr(fingerprint, "_kernel", fingerprint._Kernel())
+    monkeypatch.setattr(checksum_kernel, "loaded", slow_load)
+    monkeypatch.setattr(fingerprints, "_kernel", fingerprints._ChecksumKernel())
     expected = checksum_of(x)
-    fingerprint._kernel.bytes_to_wait = 0
+    fingerprints._kernel.bytes_to_wait = 0
     assert [checksum_of(x), checksum_of(x), *during] == [expected] * 3
 
 
@@ -459,7 +459,7 @@ def test_random_programs_with_a_wrong_gradient_are_never_called_clean(batch):
                 continue
         exec(older, space := namespace(is_reference=False))
         report = fusedlab.explain(exec, newer, space)
-        assert set(report.blind_spots) <= set(Unchecked), (older, newer)
+        assert set(report.blind_spots) <= set(BlindSpot), (older, newer)
         is_clean = not (report.error or report.findings or report.blind_spots)
         if not report.error and not torch.allclose(space["w"].grad, reference["w"].grad, atol=1e-6):
             assert not is_clean, (older, newer)

@@ -10,7 +10,15 @@ from fusedlab.draw.arrows import arrow, curve
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
 from fusedlab.faults.display.numbers import listed, short
-from fusedlab.faults.graph import Flow, Graph, GraphNode, Name, Saved, SaveState, Storage
+from fusedlab.faults.graph import (
+    GradientFlow,
+    Graph,
+    GraphName,
+    GraphNode,
+    GraphSave,
+    GraphStorage,
+    SaveState,
+)
 
 _NODE_LEFT, _NODE_WIDTH, _STORAGE_LEFT = 46, 262, 368
 _CELL, _CELLS_IN_A_ROW = 44, 6
@@ -27,7 +35,7 @@ _STATES = {
 def draw_graph(
     graph: Graph,
     before: Graph | None = None,
-    flows: Mapping[int, Flow] | None = None,
+    flows: Mapping[int, GradientFlow] | None = None,
     running: int | None = None,
 ) -> Drawing:
     """What differs from `before` stands out. `flows` has the gradients of the nodes that ran."""
@@ -36,12 +44,12 @@ def draw_graph(
 
 class _Picture:
     def __init__(
-        self, graph: Graph, before: Graph, flows: Mapping[int, Flow], running: int | None
+        self, graph: Graph, before: Graph, flows: Mapping[int, GradientFlow], running: int | None
     ) -> None:
         self._graph, self._before, self._flows, self._running = graph, before, flows, running
         self._drawing = Drawing(0, 0, "The graph: " + ", ".join(n.name for n in graph.nodes))
         self._spans: dict[int | None, tuple[float, float]] = {}  # each node's top and bottom
-        self._pointers: list[tuple[Saved, float]] = []
+        self._pointers: list[tuple[GraphSave, float]] = []
 
     def draw(self) -> Drawing:
         drawing, graph = self._drawing, self._graph
@@ -94,7 +102,7 @@ class _Picture:
     def _gradient_lines(self, node: GraphNode) -> list[str]:
         if node.leaf:
             return [f"{node.leaf}.grad = {listed(node.leaf_grad)}"]
-        received, passed = self._flows.get(node.number, Flow(()))
+        received, passed = self._flows.get(node.number, GradientFlow(()))
         got, gave = ([listed(v) for v in values or () if v] for values in (received, passed))
         line = f"gradient {', '.join(got)} → {', '.join(gave)}"
         if gave and len(line) <= _CHARACTERS:
@@ -116,7 +124,7 @@ class _Picture:
                     points = curve((_NODE_LEFT, top + 10), (_NODE_LEFT - 1, end - 10), reach, reach)
                 self._drawing.add(*arrow(points, colour))
 
-    def _level_of(self, storage: Storage) -> float:
+    def _level_of(self, storage: GraphStorage) -> float:
         """Beside the first node that saved it or made it."""
         names = [name for name in self._graph.names if name.storage == storage.number]
         makers = [name.grad_fn for name in names]
@@ -127,10 +135,11 @@ class _Picture:
         tops += [y - 20 for saved, y in self._pointers if saved.storage == storage.number]
         return min(tops, default=0)
 
-    def _storage(self, storage: Storage, top: float) -> float:
+    def _storage(self, storage: GraphStorage, top: float) -> float:
         add, old = self._drawing.add, self._before.storage(storage.number) or storage
         values = storage.values.first
-        row = storage.row if 1 < storage.row <= _CELLS_IN_A_ROW else _CELLS_IN_A_ROW
+        row = storage.values.shape[-1] if len(storage.values.shape) > 1 else _CELLS_IN_A_ROW
+        row = row if 1 < row <= _CELLS_IN_A_ROW else _CELLS_IN_A_ROW
         values = values[: len(values) // row * row if len(values) < storage.values.length else None]
         width = max(_CELL * min(row, len(values)), 2 * _CELL) + 10
         is_written = old.version != storage.version
@@ -158,30 +167,30 @@ class _Picture:
         names = [name for name in self._graph.names if name.storage == storage.number]
         return max(bottom, self._names(names, _STORAGE_LEFT + width, top, bottom))
 
-    def _saved_arrows(self, storage: Storage, top: float, bottom: float) -> None:
+    def _saved_arrows(self, storage: GraphStorage, top: float, bottom: float) -> None:
         pointers = [(saved, y) for saved, y in self._pointers if saved.storage == storage.number]
         for at, (saved, y) in enumerate(pointers, 1):
             end = (_STORAGE_LEFT - 1, top + (bottom - top) * at / (len(pointers) + 1))
             points = curve((_NODE_LEFT + _NODE_WIDTH, y), end, 28, -34)
-            is_spoiled = saved.state is not SaveState.HELD
-            self._drawing.add(*arrow(points, _STATES[saved.state][0], dashed=is_spoiled))
+            is_invalid = saved.state is not SaveState.HELD
+            self._drawing.add(*arrow(points, _STATES[saved.state][0], dashed=is_invalid))
 
-    def _names(self, names: list[Name], edge: float, top: float, bottom: float) -> float:
+    def _names(self, names: list[GraphName], edge: float, top: float, bottom: float) -> float:
         drawing, x, y = self._drawing, edge + 30, top + 10
         for name in names:
             drawing.add(*arrow([(x - 5, y), (edge + 1, min(y, bottom - 5))], INK))
             drawing.add(Text(x, y, name.text, 12.5, bold=True, mono=True))
             letter = math.ceil(12.5 * MONO_WIDTH)  # a PNG rounds each to whole pixels
             drawing.width = max(drawing.width, x + letter * len(name.text) + 4)
-            if name.remark:
+            for remark in name.remarks:
                 y += 14
-                drawing.add(Text(x, y, name.remark, 10.5, GREY))
-                drawing.width = max(drawing.width, x + 5.6 * len(name.remark))
+                drawing.add(Text(x, y, remark, 10.5, GREY))
+                drawing.width = max(drawing.width, x + 5.6 * len(remark))
             y += _LINE
         return y - 8
 
 
-def _saved_text(saved: Saved) -> str:
+def _saved_text(saved: GraphSave) -> str:
     text = f"saved {saved.slot}"
     if saved.constant is not None:
         return f"{text} = {short(saved.constant)}"

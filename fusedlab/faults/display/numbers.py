@@ -1,6 +1,6 @@
 """A tensor's first values, short enough for a picture or a sentence."""
 
-from fusedlab.faults.graph import Values
+from fusedlab.faults.graph import TensorValues
 
 _CHARACTERS = 24
 
@@ -13,7 +13,7 @@ def short(value: float) -> str:
     return f"{round(value, digits) + 0:g}" if is_plain else f"{value:.0e}"
 
 
-def listed(values: Values | None) -> str:
+def listed(values: TensorValues | None) -> str:
     if values is None:
         return "None"
     shown = list(map(short, values.first))

@@ -1,10 +1,16 @@
 """The version timeline: a row for each source line, a lane for each storage."""
 
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from torch import nn
+
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREY, INK, ORANGE, RED
-from fusedlab.faults.data import Event, Finding, Kind, Step, Timeline
-from fusedlab.faults.display.excerpt import Row, choose
-from fusedlab.faults.display.wording import as_typed, headline
+from fusedlab.faults.data import Event, EventKind, Finding, FindingKind, Timeline
+from fusedlab.faults.display.text import as_typed, headline
 from fusedlab.observe.calls import Op
 
 _MAX_MARKS = 3  # in one cell
@@ -14,14 +20,28 @@ _LANE_WIDTH = 158
 _MARK_HEIGHT = 24
 _TOP = 30
 _SHORT_NAMES: dict[str, str] = {Op.SET_ITEM: "assignment", Op.OUTSIDE: "NumPy"}
-_BADGES = {Step.REFUSED_WRITE: "✗", Step.UNCOUNTED_WRITE: "≠"}
-_VERBS = {Step.WRITE: "writes", Step.UNCOUNTED_WRITE: "uncounted", Step.REFUSED_WRITE: "refused"}
+_BADGES = {EventKind.REFUSED_WRITE: "✗", EventKind.UNCOUNTED_WRITE: "≠"}
+_VERBS = {
+    EventKind.WRITE: "writes",
+    EventKind.UNCOUNTED_WRITE: "uncounted",
+    EventKind.REFUSED_WRITE: "refused",
+}
+MAX_ROWS = 16
+_MAX_LANES = 3
+_INITIALISERS = {name for name in dir(nn.init) if name.endswith("_")} | {"fill_", "zero_"}
+_FAULT, _WRITE, _NAMED = 10**6, 100, 10  # the weights of events; any other save counts 1
+
+
+@dataclass
+class _TimelineRow:
+    events: list[Event]
+    follows_gap: bool
 
 
 def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing:
     """The whole run if it is short. A long one is drawn around the finding, or from its start."""
     anchors = (finding.save_event, finding.write_event) if finding else ()
-    rows, lanes, note = choose(timeline, finding)
+    rows, lanes, note = _excerpt(timeline, finding)
 
     longest = max((len(_source(row.events[0])) for row in rows), default=0)
     left = 62 + _CODE_SIZE * MONO_WIDTH * min(max(longest, 24), _CODE_CHARACTERS) + 12
@@ -49,7 +69,7 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
             spots |= {e: (xs[lane], y + 14 + _MARK_HEIGHT * step) for step, e in enumerate(marks)}
         if finding and _is_where_noticed(row, finding):
             drawing.add(Text(left + 32, y + 14, _outcome(finding), 11.5, RED, bold=True))
-        elif row.events[0].kind is Step.BACKWARD:
+        elif row.events[0].kind is EventKind.BACKWARD:
             drawing.add(Text(left + 32, y + 14, "backward starts", 11.5, GREY))
         y += height
 
@@ -65,27 +85,97 @@ def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing
     return drawing
 
 
+def _excerpt(
+    timeline: Timeline, finding: Finding | None
+) -> tuple[list[_TimelineRow], dict[int, str], str]:
+    """The rows, the lanes with their labels, and a note on what is left out."""
+    anchors = (finding.save_event, finding.write_event) if finding else ()
+    events = timeline.events[: 50 * MAX_ROWS]
+    total = len(timeline.events) + timeline.dropped
+    if finding and (len(events) < total or len(_rows(events)) > MAX_ROWS):
+        events = finding.events
+    rows = _rows(events)[: None if finding else MAX_ROWS]
+    events = tuple(event for row in rows for event in row.events)
+
+    relevant = _without_initialisation(events, anchors)
+    lanes, left_out = _lanes(relevant, anchors)
+    drawn = {e.number for e in relevant if e.lane in lanes or e.kind is EventKind.BACKWARD}
+    rows = [
+        _TimelineRow([e for e in row.events if e.number in drawn], row.follows_gap) for row in rows
+    ]
+    notes = [f"{len(events)} of {total} events"] * (len(events) < total)
+    notes += [f"{left_out} more tensor{'s' * (left_out > 1)} not drawn"] * bool(left_out)
+    return [row for row in rows if row.events], lanes, ", ".join(notes)
+
+
+def _rows(events: Sequence[Event]) -> list[_TimelineRow]:
+    def line_of(event: Event) -> object:
+        place = event.place
+        line = place and (place.file, place.line, place.module)
+        return line, event.kind is EventKind.BACKWARD and event.number
+
+    rows: list[_TimelineRow] = []
+    for _, group in groupby(events, line_of):
+        members = list(group)
+        previous = rows[-1].events[-1].number if rows else -1
+        rows.append(_TimelineRow(members, members[0].number > previous + 1))
+    return rows
+
+
+def _without_initialisation(events: Sequence[Event], anchors: Sequence[int | None]) -> list[Event]:
+    """A new module fills its weights in place, before anything could have saved them."""
+    used, kept = set(), []
+    for event in events:
+        if event.op not in _INITIALISERS or event.lane in used or event.number in anchors:
+            used.add(event.lane)
+            kept.append(event)
+    return kept
+
+
+def _lanes(events: Sequence[Event], anchors: Sequence[int | None]) -> tuple[dict[int, str], int]:
+    """The finding's lane comes first, then lanes that are written, then those only saved."""
+    weights: Counter[int] = Counter()
+    labels = {}
+    for event in events:
+        if event.lane is not None:
+            labels[event.lane] = label = event.tensor or ""
+            weight = (
+                _WRITE
+                if event.kind is not EventKind.SAVE
+                else _NAMED
+                if label.isidentifier()
+                else 1
+            )
+            weight = 1 if label == "parameter" else weight  # an optimizer writes them all
+            weights[event.lane] += _FAULT if event.number in anchors else weight
+    named = sum(weight >= _NAMED for weight in weights.values())
+    count = min(max(named, 1 if anchors else 2), _MAX_LANES)
+    chosen = {lane for lane, _ in weights.most_common(count)}
+    order = sorted((lane for lane in labels if lane in chosen), key=lambda at: weights[at] < _FAULT)
+    return {lane: labels[lane] for lane in order}, len(labels) - len(chosen)
+
+
 def _marks(events: list[Event], lane: int, anchors: tuple[int | None, ...]) -> list[Event]:
     marks = [event for event in events if event.lane == lane]
     kept = sorted(marks, key=lambda event: (event.number not in anchors, -event.number))
     return sorted(kept[:_MAX_MARKS], key=lambda event: event.number)
 
 
-def _is_where_noticed(row: Row, finding: Finding) -> bool:
+def _is_where_noticed(row: _TimelineRow, finding: Finding) -> bool:
     if finding.node is None:
         return False
     passes = [
         event.number
         for event in finding.events
-        if event.kind is Step.BACKWARD and event.place is finding.noticed_at
+        if event.kind is EventKind.BACKWARD and event.place is finding.noticed_at
     ]
     return bool(passes) and row.events[0].number == passes[-1]
 
 
 def _outcome(finding: Finding) -> str:
-    if finding.kind == Kind.FREED:
+    if finding.kind == FindingKind.FREED:
         return "✗ finds it freed"
-    if finding.kind == Kind.SILENT:
+    if finding.kind == FindingKind.SILENT:
         return "✗ reads changed values"
     return f"✗ needs v{finding.saved_version}, finds v{finding.version}"
 
@@ -111,7 +201,7 @@ def _draw_lane(drawing: Drawing, x: float, marks: list[float], bottom: float) ->
 
 
 def _draw_mark(drawing: Drawing, event: Event, x: float, y: float, is_culprit: bool) -> None:
-    if event.kind is Step.SAVE:
+    if event.kind is EventKind.SAVE:
         saver = _clip((event.node or "a hook").partition("Backward")[0], 13)
         drawing.add(_pin(x, y), Text(x + 12, y, f"{saver} saves v{event.version}", 11.5))
         return

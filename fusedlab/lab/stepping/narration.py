@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from fusedlab.faults.graph import Graph, GraphNode, Name, Saved, SaveState
+from fusedlab.faults.graph import Graph, GraphName, GraphNode, GraphSave, SaveState
 from fusedlab.lab.stepping.run import Moment
 
 _MAX_SAVERS = 3  # in one step. A model's forward has more, and they are only counted.
-_SPOILED = {
+_INVALID = {
     SaveState.OVERWRITTEN: "can no longer read it",
     SaveState.CHANGED: "its check cannot notice this change",
 }
@@ -20,7 +20,7 @@ def narrate(now: Moment, before: Moment | None) -> str:
     if now.flows is not None:
         return "Backward starts. It runs each node once, from the last to the first."
     graph, old = now.graph, before.graph if before else Graph()
-    parts = (_writes, _names, _grads, _saves, _spoiled)
+    parts = (_writes, _names, _grads, _saves, _invalidated)
     if sentences := [sentence for part in parts for sentence in part(graph, old)]:
         return " ".join(sentences)
     return "No name, storage or node changes." if graph == old else "Nothing is written or saved."
@@ -36,7 +36,7 @@ def _writes(graph: Graph, old: Graph) -> Iterator[str]:
 
 
 def _names(graph: Graph, old: Graph) -> Iterator[str]:
-    def has_stayed(name: Name) -> bool:
+    def has_stayed(name: GraphName) -> bool:
         earlier = old.name(name.text)
         return earlier is not None and earlier.storage == name.storage
 
@@ -83,10 +83,10 @@ def _saves(graph: Graph, old: Graph) -> Iterator[str]:
         yield from (f"{node.name} saves {_listed(graph, saves)}." for node, saves in savers.items())
 
 
-def _spoiled(graph: Graph, old: Graph) -> Iterator[str]:
+def _invalidated(graph: Graph, old: Graph) -> Iterator[str]:
     for node in graph.nodes:
         known = earlier.saves if (earlier := old.node(node.number)) else ()
-        for state, outcome in _SPOILED.items():
+        for state, outcome in _INVALID.items():
             if saves := [saved for saved in _tensors(node, state) if saved not in known]:
                 yield f"{node.name} saved {_listed(graph, saves)}, and {outcome}."
 
@@ -103,7 +103,7 @@ def _of_node(node: GraphNode, now: Moment, old: Graph) -> str:
     if node.leaf:
         leaf = f"`{node.leaf}`" if now.graph.name(node.leaf) else "a leaf with no name"
         return f"The gradient has reached {leaf}, and is added into its `.grad`."
-    had = _tensors(old.node(node.number) or node, SaveState.HELD, *_SPOILED)
+    had = _tensors(old.node(node.number) or node, SaveState.HELD, *_INVALID)
     if not had:
         return f"{node.name} needs no saved storage to pass the gradient on."
     changed = ", with changed values" * any(saved.state is SaveState.CHANGED for saved in had)
@@ -113,11 +113,11 @@ def _of_node(node: GraphNode, now: Moment, old: Graph) -> str:
     )
 
 
-def _tensors(node: GraphNode, *states: SaveState) -> list[Saved]:
+def _tensors(node: GraphNode, *states: SaveState) -> list[GraphSave]:
     return [saved for saved in node.saves if saved.state in states and saved.constant is None]
 
 
-def _listed(graph: Graph, saves: Sequence[Saved]) -> str:
+def _listed(graph: Graph, saves: Sequence[GraphSave]) -> str:
     """Each storage once, and those with no name together."""
     versions = {saved.storage: saved.version for saved in saves}
     named = {name.storage for name in graph.names}

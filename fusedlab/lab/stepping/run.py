@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fusedlab.faults.explain import Explanation, recording
-from fusedlab.faults.graph import Flow, Graph
-from fusedlab.faults.record.snapshot import Camera, values_of
+from fusedlab.faults.graph import GradientFlow, Graph
+from fusedlab.faults.snapshot import GraphReader, readable_values
 from fusedlab.lab.blocks import Block, Verdict, code
 from fusedlab.lab.results import details_of, verdict_of
 from fusedlab.lab.stepping.statements import Statements
@@ -34,7 +34,7 @@ class Moment:
 
     lines: range
     graph: Graph
-    flows: Mapping[int, Flow] | None = None
+    flows: Mapping[int, GradientFlow] | None = None
     running: int | None = None
     has_raised: bool = False
 
@@ -51,8 +51,12 @@ def run_in_steps(function: Callable[..., Any]) -> Run:
     first_node, printed = internals.next_node_number(), io.StringIO()
     follower = _Follower(statements)
     try:
-        with recording(report, sys._getframe()) as recorder, contextlib.redirect_stdout(printed):
-            follower.follow(Camera(recorder.nodes))
+        with (
+            recording(report, sys._getframe()) as recorder,
+            contextlib.redirect_stdout(printed),
+            contextlib.closing(GraphReader(recorder.trace)) as reader,
+        ):
+            follower.follow(reader)
     except Exception as error:
         if report.error is not error:
             raise
@@ -65,7 +69,7 @@ def run_in_steps(function: Callable[..., Any]) -> Run:
 class _Follower(Observer):
     """Forward reports its statements. In backward, hooks on the nodes report the gradients."""
 
-    _camera: Camera
+    _reader: GraphReader
 
     def __init__(self, statements: Statements) -> None:
         self.interceptor = Interceptor(self)
@@ -76,11 +80,11 @@ class _Follower(Observer):
         self._has_backward = self._keeps_graph = False
         self._roots: list[list[Node]] = []  # of each backward pass that is running
         self._hooks = contextlib.ExitStack()
-        self._flows: dict[int, Flow] = {}
+        self._flows: dict[int, GradientFlow] = {}
         self._running: Node | None = None
 
-    def follow(self, camera: Camera) -> None:
-        self._camera = camera
+    def follow(self, reader: GraphReader) -> None:
+        self._reader = reader
         with observing(self.interceptor):
             try:
                 self._statements.reporting(self._after_statement)()
@@ -157,20 +161,22 @@ class _Follower(Observer):
     def _enter(self, received: tuple[Tensor | None, ...]) -> None:
         self._finish_node()
         self._running = node = internals.running_node()
-        self._flows[self._camera.number(node)] = Flow(tuple(map(values_of, received)))
+        self._flows[self._reader.number(node)] = GradientFlow(tuple(map(readable_values, received)))
 
     def _leave(self, passed: tuple[Tensor | None, ...], _: object) -> None:
-        number = self._camera.number(node := internals.running_node())
+        number = self._reader.number(node := internals.running_node())
         self._finish_node(unless=node)
         self._running = node
-        self._flows[number] = self._flows[number]._replace(passed=tuple(map(values_of, passed)))
+        self._flows[number] = self._flows[number]._replace(
+            passed=tuple(map(readable_values, passed))
+        )
 
     def _finish_node(self, unless: Node | None = None) -> None:
         """Only now, after its hooks, has the node freed what it saved."""
         node = self._running
-        if node not in (None, unless) and self._flows[self._camera.number(node)].passed is not None:
+        if node not in (None, unless) and self._flows[self._reader.number(node)].passed is not None:
             if not self._keeps_graph:
-                self._camera.note_freed(node)
+                self._reader.note_freed(node)
             self._take(self._line())
         self._running = None
 
@@ -196,9 +202,9 @@ class _Follower(Observer):
         near = graph.nearest(every, self._running or next(reversed(every), None), MAX_NODES)
         moment = Moment(
             self._statements.around(line),
-            self._camera.take(near, variables, len(every)),
+            self._reader.read(near, variables, len(every)),
             dict(self._flows) if self._roots else None,
-            self._running and self._camera.number(self._running),
+            self._running and self._reader.number(self._running),
             has_raised,
         )
         if shown is None or _what_names_hold(shown) != _what_names_hold(moment.graph):

@@ -1,14 +1,6 @@
-"""Each choice is followed to the letter, and must then train what its twin does."""
+"""Programs with a stale graph, each with the variables that carry it and some repaired twins."""
 
-import re
-import runpy
-from functools import partial
 from pathlib import Path
-
-import pytest
-import torch
-
-import fusedlab
 
 START = """\
 import torch
@@ -385,13 +377,12 @@ def case(name, *actions):
     return source, dict.fromkeys(actions, twin)
 
 
-# Each has the carriers, the choices in their order, the script, and the twins of some choices.
+# Each has the carriers, the script, and the twins of some choices.
 STORIES = {
-    "GAN": (["score"], "forward again, step last", GAN.replace("FUSED", "False"), GAN_TWINS),
-    "fused GAN": (["score"], "forward again, step last", GAN.replace("FUSED", "True"), GAN_TWINS),
+    "GAN": (["score"], GAN.replace("FUSED", "False"), GAN_TWINS),
+    "fused GAN": (["score"], GAN.replace("FUSED", "True"), GAN_TWINS),
     "undetached fake": (
         ["fake"],
-        "detach earlier, forward again, detach, retain graph",
         UNDETACHED_FAKE,
         dict.fromkeys(
             ["detach earlier", "forward again", "retain graph"], GAN_TWINS["forward again"]
@@ -399,7 +390,6 @@ STORIES = {
     ),
     "advantage": (
         ["advantage"],
-        "detach, forward again, step last",
         ADVANTAGE,
         dict.fromkeys(
             ["detach", "step last"], ADVANTAGE.replace("* advantage", "* advantage.data")
@@ -407,19 +397,16 @@ STORIES = {
     ),
     "a trunk that both optimizers train": (
         ["features"],
-        "forward again, detach, step last",
         SHARED_TRUNK,
         {"forward again": SHARED_TRUNK.replace("right(features)", "right(trunk(x))")},
     ),
     "a second step for the trunk alone": (
         ["features"],
-        "forward again, detach, step last",
         FOOLS_A_JUDGE,
         {"forward again": FOOLS_A_JUDGE.replace("right(features)", "right(trunk(x))")},
     ),
     "a state in each layer": (
         ["net[0].level", "net[1].level"],
-        "detach, one backward",
         IN_EACH_LAYER,
         {
             "detach": IN_EACH_LAYER
@@ -428,31 +415,26 @@ STORIES = {
     ),
     "a list of LSTM states": (
         ["states"],
-        "detach, one backward",
         STACKED,
         {"detach": STACKED + "    states = [(h.data, c.data) for h, c in states]\n"},
     ),
     "a dict of penalties": (
         ["worth"],
-        "detach, forward again",
         PENALTY,
         {"detach": PENALTY.replace("worth[name]", "worth[name].data")},
     ),
     "made once, in __init__": (
         ["net.shares"],
-        "forward again",
         MADE_ONCE,
         {"forward again": MADE_ONCE.replace("@ self.shares", "@ self.logits.softmax(0)")},
     ),
     "a PDE's residual": (
         ["u"],
-        "retain graph, forward again",
         RESIDUAL,
         {"retain graph": RESIDUAL.replace("inputs=x", "inputs=x, create_graph=True")},
     ),
     "a step for each token": (
         ["h", "context"],
-        "one backward, detach",
         DECODER,
         {
             "one backward": DECODER.replace("    opt.zero_grad()\n", "").replace(
@@ -462,7 +444,6 @@ STORIES = {
     ),
     "SAM": (
         ["loss"],
-        "forward again",
         SAM,
         {
             "forward again": SAM.replace(
@@ -470,35 +451,30 @@ STORIES = {
             )
         },
     ),
-    "LSTM": (["memory"], "detach, one backward", RNN.replace("RETAIN", ""), RNN_TWINS),
+    "LSTM": (["memory"], RNN.replace("RETAIN", ""), RNN_TWINS),
     "retained LSTM": (
         ["memory"],
-        "detach, one backward",
         RNN.replace("RETAIN", "retain_graph=True"),
         RNN_TWINS,
     ),
     "state through a module": (
         ["carry"],
-        "detach, one backward",
         IN_A_MODULE,
         {"detach": IN_A_MODULE.replace("gru(x, h)", "gru(x, h.detach())")},
     ),
     "running total": (
         ["total"],
-        "start afresh, detach, one backward",
         RUNNING_TOTAL,
         dict.fromkeys(["start afresh", "detach"], RUNNING_TOTAL.replace("+=", "=")),
     ),
     "a list that is never cleared": (
         ["taken"],
-        "start afresh, detach, one backward",
         EPISODES,
         {"start afresh": EPISODES.replace("    for row", "    taken = []\n    for row")},
     ),
     **{
         f"a buffer that is filled {how}": (
             ["path"],
-            "detach",
             source,
             {"detach": source.replace("    for t", "    path = torch.zeros(5, 2)\n    for t")},
         )
@@ -510,7 +486,6 @@ STORIES = {
     **{
         f"a state that is handed on {when}": (
             ["h"],
-            "detach, one backward",
             source,
             {"detach": source + "    h = h.data\n"},
         )
@@ -523,55 +498,46 @@ STORIES = {
     },
     "a state that is unpacked at the top": (
         ["h"],
-        "detach, one backward",
         UNPACKED,
         {"detach": UNPACKED.replace("= [h]", "= [h.data]")},
     ),
     "a state beside a list of losses": (
         ["h", "terms"],
-        "start afresh, detach, one backward",
         STATE_AND_LIST.replace("losses", "terms"),
         {"start afresh": STATE_AND_LIST + "    h, losses = h.data, []\n"},
     ),
     "a total that is divided": (
         ["total"],
-        "start afresh, detach, one backward",
         RUNNING_TOTAL.replace("    opt.zero", "    total = total / 2\n    opt.zero"),
         {"start afresh": RUNNING_TOTAL.replace("+=", "= 0.5 *")},
     ),
     "a penalty that is computed once": (
         ["penalty"],
-        "forward again, detach",
         ONCE,
         {"forward again": ONCE.replace("* penalty", "* net[0].weight.square().sum()")},
     ),
     "a weight that is derived once, with gradient accumulation": (
         ["unit"],
-        "forward again, retain graph, detach",
         DERIVED,
         {"forward again": DERIVED.replace("@ unit.T", "@ net.weight.tanh().T")},
     ),
     "fakes that are logged too": (
         ["fake"],
-        "detach earlier, forward again, detach, retain graph",
         UNDETACHED_FAKE.replace("generator(x)\n", "generator(x)\nprint(fake.std())\n"),
         {"detach earlier": GAN_TWINS["forward again"]},
     ),
     "a bank that is written after backward": (
         ["z"],
-        "detach, one backward",
         BANK,
         {"detach": BANK.replace("= z\n", "= z.data\n")},
     ),
     "a running centre": (
         ["centre"],
-        "detach, one backward",
         CENTRE,
         {"detach": CENTRE.replace("z.mean(0)", "z.data.mean(0)")},
     ),
     "a PDE's points, scaled once": (
         ["points"],
-        "forward again, detach, retain graph",
         POINTS,
         dict.fromkeys(
             ["detach", "forward again"],
@@ -580,19 +546,16 @@ STORIES = {
     ),
     "the actor's backward first": (
         ["critic_loss"],
-        "detach earlier, forward again, retain graph",
         A2C.format("actor", "critic"),
         {"detach earlier": A2C_TWIN},
     ),
     "the critic's backward first": (
         ["actor_loss"],
-        "detach, forward again, retain graph",
         A2C.format("critic", "actor"),
         {"detach": A2C_TWIN},
     ),
     "the critic's step between the backwards": (
         ["actor_loss"],
-        "detach, forward again, step last",
         A2C.format("critic", "actor")
         .replace("opt_c.step()\n", "")
         .replace("critic_loss.backward()", "critic_loss.backward(retain_graph=True)\nopt_c.step()"),
@@ -600,7 +563,6 @@ STORIES = {
     ),
     "two losses, one optimizer": (
         ["critic_loss"],
-        "retain graph, forward again, detach earlier",
         A2C.format("actor", "critic").replace(
             "sgd(actor), sgd(critic)", "[sgd(actor, critic)] * 2"
         ),
@@ -608,13 +570,11 @@ STORIES = {
     ),
     "rollout in a list": (
         ["taken"],
-        "detach, forward again",
         ROLLOUT,
         {"detach": ROLLOUT.replace("(0)[0]", "(0)[0].detach()")},
     ),
     "teacher": (
         ["batch['target']"],
-        "detach, forward again, retain graph",
         TEACHER,
         dict.fromkeys(
             ["detach", "forward again", "retain graph"],
@@ -623,7 +583,6 @@ STORIES = {
     ),
     "two heads": (
         ["features"],
-        "retain graph, forward again, detach",
         TWO_HEADS,
         {
             "retain graph": SUMMED,
@@ -633,165 +592,22 @@ STORIES = {
     ),
     "two losses, two steps": (
         ["second"],
-        "forward again, one backward",
         TWO_STEPS,
         {"forward again": TWO_STEPS.replace("second.backward", "net(x).square().mean().backward")},
     ),
     "step before backward": (
         ["loss"],
-        "forward again, step last",
         EARLY_STEP,
         {"step last": EARLY_STEP.replace("    opt.step()\n", "") + "    opt.step()\n"},
     ),
-    "PPO": (["old_logp"], "detach, forward again", *case("ppo_old_log_probs", "detach")),
-    "freed PPO": (["old_logp"], "detach, forward again", *case("ppo_second_backward", "detach")),
+    "PPO": (["old_logp"], *case("ppo_old_log_probs", "detach")),
+    "freed PPO": (["old_logp"], *case("ppo_second_backward", "detach")),
     "SAC": (
         ["policy_loss"],
-        "forward again, step last",
         *case("sac_twin_critics", "forward again"),
     ),
     "KV cache": (
         ["net[1].keys", "net[1].values"],
-        "detach",
         *case("kv_cache_finetune", "detach"),
     ),
 }
-
-
-def follow(advice, source):
-    """A reader who does what the words say, and has no idea of their own."""
-    lines = dict(enumerate(source.splitlines(), 1))
-    added = {(side, number): [] for number in lines for side in ("before", "after")}
-    at = None
-    for edit in re.split(r"; (?=[a-z]+ [`l])", advice[0].lower() + advice[1:-1]):
-        code = re.findall("`(.*?)`", edit)
-        numbers = [int(each) for each in re.findall(r"\d+", re.sub("`.*?`", "", edit))]
-        verb, at = edit.split()[0], numbers[-1] if numbers else at  # "that backward"
-        beside = added["after" if "just after" in edit else "before", at]
-        if verb == "write":
-            lines[at] = lines[at].replace('"', "'").replace(code[1], code[0])
-        elif verb == "drop":
-            lines[at] = lines[at].replace(code[0], "")
-        elif verb == "pass":
-            lines[at] = re.sub(r"(backward|grad)\(", rf"\1({code[0]}, ", lines[at])
-        elif verb == "put":
-            beside.append(code[0])
-        else:
-            assert verb in ("run", "move")
-            beside += [lines[number].strip() for number in numbers[:-1]]
-            lines |= {number: "" for number in numbers[:-1] if verb == "move"}
-    result = []
-    for number, line in lines.items():
-        indent = line[: len(line) - len(line.lstrip())]
-        before, after = (
-            [indent + each for each in added[side, number]] for side in ("before", "after")
-        )
-        result += [*before, line, *after]
-    return "\n".join(result)
-
-
-def add_up(source):
-    """As the words say: add up the losses, and run one backward and one step after the last."""
-    lines = [re.sub(r"(\S.*)\.backward\(.*", r"losses.append(\1)", x) for x in source.splitlines()]
-    step = next(line.strip() for line in lines if line.endswith(".step()"))
-    last = max(at for at, line in enumerate(lines) if line.endswith(step))
-    indent = "    " * ("def train" in source)
-    lines.insert(last + 1, f"{indent}sum(losses).backward(); {step}")
-    return "\n".join(["losses = []", *(line for line in lines if line.strip() != step)])
-
-
-def run(source, path):
-    path.write_text(source)
-    weights = []
-
-    def program():
-        nets = [
-            each
-            for each in runpy.run_path(str(path)).items()
-            if isinstance(each[1], torch.nn.Module)
-        ]
-        weights.extend(weight for _, net in sorted(nets) for weight in net.parameters())
-
-    return fusedlab.explain(program), weights
-
-
-@pytest.mark.parametrize("name", STORIES)
-def test_each_choice_trains_what_it_says(name, tmp_path):
-    carriers, order, source, twins = STORIES[name]
-    finding = run(START + source, tmp_path / "script.py")[0].findings[0]
-    assert [carrier.name for carrier in finding.carriers] == carriers
-    assert ", ".join(choice.action for choice in finding.choices) == order
-    for carrier in finding.carriers:
-        assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
-    for at, choice in enumerate(finding.choices):
-        assert choice.do in finding.fix
-        reader = add_up if choice.action == "one backward" else partial(follow, choice.do)
-        report, weights = run(reader(START + source), tmp_path / f"mended_{at}.py")
-        assert (report.error, report.findings, report.blind_spots) == (None, [], []), choice
-        if choice.action in twins:
-            twin = run(START + twins[choice.action], tmp_path / f"twin_{at}.py")[1]
-            assert twin
-            torch.testing.assert_close(weights, twin, msg=choice.do)
-
-
-def test_a_choice_says_who_gets_no_gradient(tmp_path):
-    report, _ = run(START + TEACHER, tmp_path / "script.py")
-    trains = "This loss then gives `student` a gradient, and `teacher` none."
-    assert report.findings[0].choices[0].trains == trains
-    assert "choice 3" in str(report)
-
-
-@pytest.mark.parametrize(("source", "is_stale"), [(DERIVED, True), (TWO_HEADS, False)])
-def test_retaining_a_graph_past_a_step_says_that_it_goes_stale(tmp_path, source, is_stale):
-    choices = run(START + source, tmp_path / "script.py")[0].findings[0].choices
-    (retain,) = [choice for choice in choices if choice.action == "retain graph"]
-    assert ("stale" in retain.trains) == is_stale
-
-
-def test_features_are_detached_before_a_dataset_holds_them(tmp_path):
-    report, _ = run(START + IN_A_DATASET, tmp_path / "script.py")
-    mended = follow(report.findings[0].choices[0].do, START + IN_A_DATASET)
-    twin = START + IN_A_DATASET.replace("trunk(x)", "trunk(x).data")
-    weights, expected = run(mended, tmp_path / "mended.py")[1], run(twin, tmp_path / "twin.py")[1]
-    assert expected
-    torch.testing.assert_close(weights, expected)
-
-
-@pytest.mark.parametrize(
-    ("source", "words"),
-    [
-        (DECODER, "Later losses then give `encoder` no gradient."),
-        (
-            RUNNING_TOTAL.replace("total.backward()", "loss = total / 3; loss.backward()"),
-            "If `total` should hold one iteration only, start it afresh",
-        ),
-    ],
-    ids=["decoder", "total"],
-)
-def test_detaching_a_state_says_what_it_does_not_mend(tmp_path, source, words):
-    assert words in run(START + source, tmp_path / "script.py")[0].findings[0].fix
-
-
-def test_a_second_backward_names_the_old_forward_and_the_backward_that_freed_it(tmp_path):
-    finding = run(START + TWO_HEADS, tmp_path / "script.py")[0].findings[0]
-    lines = [place.source for place in (finding.saved_at, finding.written_at, finding.noticed_at)]
-    assert (finding.kind, lines) == ("freed", TWO_HEADS.splitlines()[1:4])
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        POINTS.replace(
-            "points = x.requires_grad_() * 2", "points = x.requires_grad_()\npoints = points * 2"
-        ),
-        ROLLOUT.replace(
-            "taken = [actor(row).log_softmax(0)[0] for row in x]",
-            "taken = []\nfor row in x:\n    taken.append(actor(row).log_softmax(0)[0])",
-        ),
-    ],
-    ids=["overwrites its input", "in a loop"],
-)
-def test_no_line_is_to_be_run_again_that_would_compute_something_else(tmp_path, source):
-    first, again, *_ = run(START + source, tmp_path / "script.py")[0].findings[0].choices
-    assert first.action == "detach"
-    assert again.do.startswith("Run the old forward pass again")

@@ -1,4 +1,10 @@
-"""NumPy and raw pointers write without calling PyTorch, so look after each line of the user's."""
+"""Writes through NumPy or a raw pointer, which never call PyTorch.
+
+1. While a saved tensor's memory is exported, `sys.settrace` follows the user's lines, and the
+   checksum is compared after each.
+2. The write gets an interval in place of a line if another thread has run, if a debugger is
+   tracing, or if the comparisons have taken too much of the run's time.
+"""
 
 import contextlib
 import sys
@@ -7,37 +13,36 @@ import time
 from types import CodeType, FrameType
 from typing import Any
 
-from fusedlab.faults.record.ledger import Ledger
-from fusedlab.observe.calls import Interceptor, Op
-from fusedlab.observe.places import Locator, Owner, Place, owner_of
+from fusedlab.faults.detectors.base import Detector
+from fusedlab.observe.calls import Call, Op
+from fusedlab.observe.places import Owner, Place, owner_of
 
 _FREE_SECONDS = 0.2
-_SHARE = 0.15  # of the run's time, past which lines are skipped and a write gets an interval
+_SHARE = 0.15  # of the run's time that the comparisons may take
 
 
-class LineWatch:
-    """Traces lines only while memory that backward needs is within NumPy's reach."""
-
-    def __init__(self, ledger: Ledger, locator: Locator, interceptor: Interceptor) -> None:
-        self._ledger, self._locator, self._interceptor = ledger, locator, interceptor
+class NumpyWrites(Detector):
+    def start(self) -> None:
         self._thread = threading.get_ident()
         self._began, self._spent = time.perf_counter(), 0.0
-        self._longest = 0.0  # look, which is forgiven: it may be a pause for garbage collection
+        self._longest = 0.0  # comparison, which is not counted: it may have collected garbage
         self._on = False
         self._since: Place | None = None
         self._exact = True
         self._threads_started = 0
         self._clocks: dict[int | None, int | None] = {}
 
-    def start(self, place: Place | None) -> None:
-        if self._on or sys.gettrace() or threading.get_ident() != self._thread:
-            return  # a debugger's tracer stays; a write then gets an interval
+    def after(self, call: Call, result: Any) -> None:
+        if self._on or not self.trace.exported:
+            return
+        if sys.gettrace() or threading.get_ident() != self._thread:
+            return
         self._is_alone()  # reads the other threads' clocks
-        self._on, self._since, self._exact = True, place, self._is_alone()
-        self._set_tracer(self._trace)
+        self._on, self._since, self._exact = True, call.notes.place, self._is_alone()
+        self._set_tracer(self._on_line)
 
     def stop(self) -> None:
-        if self._on and sys.gettrace() == self._trace:
+        if self._on and sys.gettrace() == self._on_line:
             self._set_tracer(None)
         self._on = False
 
@@ -49,41 +54,41 @@ class LineWatch:
             frame = frame.f_back
         sys.settrace(tracer)
 
-    def _trace(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _on_line(self, frame: FrameType, event: str, argument: Any) -> Any:
         if not self._on or not _is_written_by_user(frame.f_code):
             return None
         now = time.perf_counter()
         if self._spent - self._longest > _FREE_SECONDS + _SHARE * (now - self._began):
             self._exact = False
         else:
-            self._interceptor.tell(self._look, frame.f_back if event == "return" else frame)
+            self.interceptor.tell(self._compare, frame.f_back if event == "return" else frame)
             took = time.perf_counter() - now
             self._spent, self._longest = self._spent + took, max(self._longest, took)
-        return self._trace if self._on else None
+        return self._on_line if self._on else None
 
-    def _look(self, next_frame: FrameType | None) -> None:
-        ledger, alone = self._ledger, self._is_alone()
-        place = self._locator.here(next_frame) if next_frame else None
-        for account in list(ledger.exported):
-            if not account.saves:
-                ledger.exported.discard(account)
-            elif account.has_news():
+    def _compare(self, next_frame: FrameType | None) -> None:
+        trace, alone = self.trace, self._is_alone()
+        place = self.locator.here(next_frame) if next_frame else None
+        for storage in list(trace.exported):
+            if not storage.saves:
+                trace.exported.discard(storage)
+            elif storage.has_new_values():
                 if self._exact and alone:
-                    ledger.uncounted(account, Op.OUTSIDE, self._since)
+                    trace.uncounted_write(storage, Op.OUTSIDE, self._since)
                 else:
-                    ledger.uncounted(account, Op.OUTSIDE, None, between=(self._since, place))
+                    trace.uncounted_write(storage, Op.OUTSIDE, None, between=(self._since, place))
         self._since, self._exact = place, alone
-        if not ledger.exported:
+        if not trace.exported:
             self.stop()
 
     def _is_alone(self) -> bool:
-        """Whether no other thread of the program can have written since the last look."""
-        started, self._threads_started = self._threads_started, self._interceptor.threads_started
+        """Whether no other thread of the program can have written since the last comparison."""
+        started, self._threads_started = self._threads_started, self.interceptor.threads_started
         ignored = (threading.current_thread(), threading.main_thread())
         others = [
             thread
             for thread in threading.enumerate()
-            if thread in self._interceptor.threads or not (thread.daemon or thread in ignored)
+            if thread in self.interceptor.threads or not (thread.daemon or thread in ignored)
         ]
         before, self._clocks = self._clocks, {t.native_id: _cpu_time(t) for t in others}
         return started == self._threads_started and all(

@@ -1,9 +1,18 @@
-"""Checksums of a tensor's memory, which notice the writes that no version counter does."""
+"""Tell whether a tensor's values have changed, without keeping a copy of them.
+
+1. A `checksum` is exact. It reads the bytes that a tensor covers, so it notices the writes that no
+   version counter does. Up to 128 KiB it is their CRC. Above that it is the CRC of their row and
+   column sums, which PyTorch and `checksum_kernel.py` compute alike.
+2. A `Sketch` allows for rounding. It compares two runs of the same code, which may have used
+   different kernels, or have run in different processes.
+"""
 
 import ctypes
+import math
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +24,7 @@ from fusedlab.observe.internals import outside_transforms
 
 _SMALL = 1 << 17  # bytes; above this, summing with PyTorch beats a CRC
 _WIDTHS = (1021, 1031, 1033, 1039, 1049)  # primes
+_BUCKETS = 31
 _Memory = ctypes.c_char * (1 << 40)
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
@@ -29,6 +39,48 @@ class Region(NamedTuple):
     @property
     def end(self) -> int:
         return self.start + self.length + sum((count - 1) * step for count, step in self.outer)
+
+
+class Sketch(NamedTuple):
+    """A tensor in a few numbers. Two sketches lie about as far apart as their tensors do."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    not_finite: tuple[int, int]  # how many elements are infinite, and how many are NaN
+    norm: float
+    sums: tuple[float, ...]  # of the elements, with random signs
+
+    def is_close(self, other: "Sketch", tolerance: float) -> bool:
+        """The tolerance is relative to this tensor's norm."""
+        is_alike = self[:3] == other[:3]
+        return is_alike and math.dist(self.sums, other.sums) <= tolerance * self.norm
+
+
+def sketch_of(tensor: Tensor) -> Sketch:
+    with outside_transforms():
+        values = tensor.detach().to_dense()
+        values = values if values.is_cuda else values.cpu()  # not every device has float64
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        values = values.flatten().double()
+        not_finite = (0, 0)
+        if not math.isfinite(norm := values.norm().item()):
+            not_finite = int(values.isinf().sum()), int(values.isnan().sum())
+            values = values.nan_to_num(0, 0, 0)
+            norm = values.norm().item()
+        if len(values) > _BUCKETS:
+            values = torch.nn.functional.pad(values, (0, -len(values) % _BUCKETS))
+            signs = _signs(len(values).bit_length(), values.device)[: len(values)]
+            values = (values * signs).view(-1, _BUCKETS).sum(0)
+        sums = tuple(values.tolist())
+    return Sketch(str(tensor.dtype), tuple(tensor.shape), not_finite, norm, sums)
+
+
+@cache
+def _signs(bits: int, device: torch.device) -> Tensor:
+    """2**bits of them, so that tensors of many sizes share a few tables."""
+    generator = torch.Generator().manual_seed(0)  # not the program's stream
+    draws = torch.randint(2, (1 << bits,), generator=generator, dtype=torch.int8, device="cpu")
+    return (draws * 2 - 1).to(device)
 
 
 def may_overlap(one: Region | None, other: Region | None) -> bool:
@@ -121,7 +173,7 @@ def _crc(address: int, length: int, so_far: int = 0) -> int:
     return zlib.crc32(memoryview(_Memory.from_address(address))[:length], so_far)
 
 
-class _Kernel:
+class _ChecksumKernel:
     """Gives the same sums as `_sums`, in a third of the time."""
 
     def __init__(self) -> None:
@@ -134,10 +186,10 @@ class _Kernel:
         if self.bytes_to_wait < 0 and not self._is_tried:
             self._is_tried = True  # first, as the line tracer may want a checksum during the load
             with suppress(Exception):  # the user's Numba may be off, or too old for their NumPy
-                from fusedlab.faults.record import one_pass
+                from fusedlab.observe import checksum_kernel
 
-                self._sums = one_pass.loaded()
+                self._sums = checksum_kernel.loaded()
         return self._sums
 
 
-_kernel = _Kernel()
+_kernel = _ChecksumKernel()

@@ -1,0 +1,1 @@
+"""Each detector finds one rare kind of fault. `recorder.DETECTORS` lists them."""

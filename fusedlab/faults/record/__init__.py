@@ -1,1 +1,0 @@
-"""Follow a run, and book each save and each write. Nothing here judges them."""
