@@ -33,7 +33,7 @@ from fusedlab.observe.files import Overlay
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.objects import tensors_in
 from fusedlab.observe.patches import Patches
-from fusedlab.observe.sandbox import Twins, sandbox
+from fusedlab.observe.sandbox import CopyingInterceptor, sandbox
 from fusedlab.observe.storages import StorageTable
 
 _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -96,7 +96,7 @@ def _faking(recorder: MemoryRecorder, counter: "_StorageCounter") -> Iterator[No
             counter.alive[storage] = (0, 0)  # the run did not allocate it
         return fake
 
-    recorder.interceptor = copies = Twins(recorder, _is_real, make_fake)
+    recorder.interceptor = copies = CopyingInterceptor(recorder, _is_real, make_fake)
     try:
         with _keeping_files(copies), sandbox(copies), _patches, mode, counter, recorder.recording():
             yield

@@ -31,7 +31,7 @@ from fusedlab.observe.patches import Patches, observing
 _DEPTH = 4  # an optimizer's state is a dict in a dict in its __dict__
 
 
-class Twins(Interceptor):
+class CopyingInterceptor(Interceptor):
     """Shows the observer each call, after putting copies in the place of the old tensors."""
 
     def __init__(
@@ -162,14 +162,14 @@ def _get_attribute(original: Callable[..., Any], thing: object, name: str) -> An
     return original(thing, name)
 
 
-_open: list[Twins] = []
+_open: list[CopyingInterceptor] = []
 _first_looks = Patches(
     [(f"{k.__module__}:{k.__name__}", "__getattribute__", _get_attribute, None) for k in STATEFUL]
 )
 
 
 @interrupt_safe
-def sandbox(copies: Twins) -> Iterator[None]:
+def sandbox(copies: CopyingInterceptor) -> Iterator[None]:
     """Observe a run on this thread, and then take back what it did."""
     with ExitStack() as stack:
         _keep_random_streams(stack)

@@ -89,9 +89,8 @@ class TrackedCall:
         narrow = Private(indices.numel() * dtype.itemsize, lambda: indices.to(dtype))
         widening = (narrow, indices.stride(), indices.dtype)
         self._describe(self.known[id(indices)], indices, convert, widening)
-        if indices.shape == result.shape:
-            picking = (x, indices, dims, result.stride(), result.dtype)
-            self._describe(state, result, layers.pooled, picking)
+        picking = (x, indices, dims, result.shape, result.stride(), result.dtype)
+        self._describe(state, result, layers.pooled, picking)
 
     def describe_mask(self, mask: Tensor) -> None:
         bits = Private(-(-mask.numel() // 8), lambda: layers.mask_as_bits(mask))

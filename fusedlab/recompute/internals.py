@@ -30,6 +30,12 @@ def is_plain(tensor: Tensor) -> bool:
     return answer
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """An observer runs with Python dispatch off, where a fake tensor would become a meta tensor."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Python, False):
+        return tensor.detach()
+
+
 def libraries_enabled() -> tuple[bool, bool]:
     """What `torch.backends` says of oneDNN and cuDNN, in a tenth of the time."""
     return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()

@@ -60,12 +60,17 @@ def pooling_index_dtype(x: Tensor, dims: int) -> torch.dtype:
 
 
 def pooled(
-    x: Tensor, indices: Tensor, dims: int, strides: tuple[int, ...], dtype: torch.dtype
+    x: Tensor,
+    indices: Tensor,
+    dims: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: torch.dtype,
 ) -> Tensor:
     """The maxima, with no second search for them."""
     rows = (*x.shape[:-dims], -1)
     maxima = x.reshape(rows).gather(-1, indices.reshape(rows))
-    return convert(maxima.view(indices.shape), strides, dtype)
+    return convert(maxima.view(shape), strides, dtype)
 
 
 def norm_factors(

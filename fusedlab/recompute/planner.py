@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from fusedlab.observe import storages
+from fusedlab.recompute.internals import detached
 from fusedlab.recompute.report import KeptBecause, ReportRow
 from fusedlab.recompute.saved import Formula, FreeableTensor, Recomputation, Users
 from fusedlab.recompute.steps import RecomputeStep
@@ -100,7 +101,7 @@ def _are_still_referenced(originals: list[FreeableTensor]) -> bool:
     """Let go of the program's own tensor objects, and take back those that do not die."""
     references = [weakref.ref(saved.tensor) for saved in originals]
     for saved in originals:
-        saved.tensor = saved.tensor.detach()
+        saved.tensor = detached(saved.tensor)
     for saved, reference in zip(originals, references, strict=True):
         if (tensor := reference()) is None:
             saved.is_original = False

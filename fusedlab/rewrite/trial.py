@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Observer, tensors_in
-from fusedlab.observe.sandbox import Twins, sandbox
+from fusedlab.observe.sandbox import CopyingInterceptor, sandbox
 from fusedlab.ops.activations import ACTIVATIONS
 from fusedlab.rewrite.candidates import Candidate, CandidatePair, DataFlow, ModuleCall
 
@@ -38,7 +38,7 @@ def _run(
     model: nn.Module, candidates: dict[nn.Module, Candidate], example: Example, train: bool
 ) -> DataFlow:
     observer = _FlowObserver()
-    copies = Twins(observer, observer.is_old, _copy)
+    copies = CopyingInterceptor(observer, observer.is_old, _copy)
     with torch.inference_mode(False), torch.enable_grad(), sandbox(copies):
         for module in model.modules():
             module.training = module.training or train
