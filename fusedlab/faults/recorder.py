@@ -279,12 +279,12 @@ class Recorder(DetectorHost):
         trace, (_, _, keeps_graph, makes_graph, *_) = self.trace, call.args
         roots, place = graph.roots_of(call.args[0]), self._locator.here()
         self._note_other_nodes(roots + graph.nodes_of(call.tensors))
-        event, previous = (
-            trace.log(EventKind.BACKWARD, Op.BACKWARD, place),
-            trace.last_run.get(place),
+        event = trace.log(EventKind.BACKWARD, Op.BACKWARD, place)
+        previous = trace.last_run.get(place)
+        # The frame is in no variable, or it would hold itself.
+        trace.passes.append(
+            BackwardPass(event, previous, roots, sys._getframe(), keeps_graph, makes_graph)
         )
-        frame = sys._getframe()
-        trace.passes.append(BackwardPass(event, previous, roots, frame, keeps_graph, makes_graph))
         trace.last_run[place] = event.number
         trace.backward_count += 1
         self._locator.waiting = trace.passes[0].frame

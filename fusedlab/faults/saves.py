@@ -2,15 +2,17 @@
 
 1. Most nodes show their saved tensors. One that the same call went on to overwrite, as in
    `y *= y`, has its version read from the error that PyTorch raises for it.
-2. After a write through a view, the op's node is wrapped in `CopySlices`, which shows nothing.
-   A saved-tensor hook would see its saves, but would replace PyTorch's version check and its
-   message. So the call runs once before, under such a hook, with a real copy of the view as its
-   target. The other arguments are the program's own, and the random state is put back.
+2. After a write through a view, the op's node is wrapped in `CopySlices`, which shows nothing. Only
+   a saved-tensor hook sees its saves. But a hook on the program's own call would replace PyTorch's
+   version error with ours, and could name neither the node nor the slot. So PyTorch makes the call
+   once more, just before, under a hook and with a copy of the view as its target. The other
+   arguments are the program's own, and the random state is put back.
 """
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -117,15 +119,27 @@ def _writes_through_view(call: Call) -> bool:
     if call.kind != "op" or not call.args or not torch.is_grad_enabled():
         return False
     is_assignment = call.name == Op.SET_ITEM
-    if not (is_assignment or _IN_PLACE.fullmatch(call.name) or call.kwargs.get("inplace")):
+    if not (is_assignment or _IN_PLACE.fullmatch(call.name) or _has_inplace_flag(call)):
         return False
     targets = tensors_in(call.args[0])
     return (
         (is_assignment or any(internals.base_of(each) is not each for each in targets))
         and any(tensor.requires_grad for tensor in call.tensors)
         and all(map(internals.has_values, targets))
-        and getattr(call.func, "namespace", "aten") == "aten"  # any other op may have side effects
+        and _has_no_side_effects(call.func)
     )
+
+
+def _has_inplace_flag(call: Call) -> bool:
+    names = call.func.__code__.co_varnames if isinstance(call.func, FunctionType) else ()
+    return bool((dict(zip(names, call.args, strict=False)) | call.kwargs).get("inplace"))
+
+
+def _has_no_side_effects(func: object) -> bool:
+    """That is known only of PyTorch's own ops, and of ours."""
+    if isinstance(func, FunctionType):
+        return func.__module__.partition(".")[0] in ("torch", "fusedlab")
+    return getattr(func, "namespace", "aten") == "aten"
 
 
 def _is_a_slice(index: object) -> bool:

@@ -441,6 +441,7 @@ class Trace:
         if save.will_raise():
             write = save.overwritten_by or save.storage.write_from(save.event.version)
             save.overwritten_by = write or self._unseen_write(save, self.backward_place)
+            save.storage.remove(save)
             return
         for part in (save, *save.parts):
             if part.changed_by is None and self._has_changed(part):
