@@ -8,6 +8,10 @@ from typing import Literal
 from fusedlab.draw.palette import INK
 
 MONO_WIDTH = 0.602  # of a monospace character, in font sizes
+_OWN_COLOURS = (  # an image cannot inherit the page's
+    "svg{color:#1f1f1f;background:#fff}"
+    "@media(prefers-color-scheme:dark){svg{color:#eee;background:#111}}"
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,20 @@ class Drawing:
             f'aria-label="{escape(self.description)}" height="{self.height:.0f}" '
             f'style="max-width:{self.width:.0f}px;min-width:{0.88 * self.width:.0f}px;width:100%;'
             'height:auto">' + "".join(map(_element, self.shapes)) + "</svg></div>"
+        )
+
+    def img(self) -> str:
+        """For a stored output, from which a notebook that is not trusted would strip an `<svg>`."""
+        size = f'width="{self.width:.0f}" height="{self.height:.0f}"'
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} '
+            f'viewBox="0 0 {self.width:.0f} {self.height:.0f}"><style>{_OWN_COLOURS}</style>'
+            + "".join(map(_element, self.shapes))
+            + "</svg>"
+        )
+        return (
+            f'<div><img width="{self.width:.0f}" alt="{escape(self.description)}" '
+            f'src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"></div>'
         )
 
 

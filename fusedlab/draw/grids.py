@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
+from fusedlab.draw.numbers import number_text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, ORANGE, RED
 
 _OUTCOMES = {"right": (GREEN, "✓"), "error": (RED, "✗ error"), "wrong": (ORANGE, "≠ wrong")}
 _ROW = 24
-_VALUE_WIDTH = 54
+_VALUE_WIDTH = 60
 
 
 def matrix(outcomes: Mapping[tuple[str, str], str]) -> Drawing:
@@ -41,7 +42,7 @@ def value_rows(rows: Mapping[str, Sequence[float]]) -> Drawing:
             x = left + _VALUE_WIDTH * column
             drawing.add(
                 Box(x + 1, y - 10, _VALUE_WIDTH - 2, 20, GREY, radius=3, opacity=0.2),
-                Text(x + _VALUE_WIDTH - 5, y, f"{value + 0:.2f}", 11.5, anchor="end"),
+                Text(x + _VALUE_WIDTH - 5, y, number_text(value), 11.5, anchor="end"),
             )
     return drawing
 

@@ -62,6 +62,9 @@ class Event(NamedTuple):
     tensor: str | None = None
     version: int | None = None  # at which it was saved, or after the write
     node: str | None = None  # that saves
+    copy_of: int | None = (
+        None  # the storage whose old values an in-place op has copied, to save them
+    )
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
 
+from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.html import page_html, preformatted_html, verdict_html
 from fusedlab.faults.data import Event, EventKind, Finding, Timeline
 from fusedlab.faults.display.graph import draw_graph
@@ -85,23 +86,26 @@ class Explanation:
 
     def to_html(self, title: str = "fusedlab explain") -> str:
         """A whole page with this title, which needs no other file."""
-        return page_html(title, self._repr_html_())
+        return page_html(title, self._html(Drawing.svg))
 
     def __repr__(self) -> str:
         unrelated = self._unrelated_error()
         return f"{unrelated}\n{self._findings_text()}" if unrelated else self._findings_text()
 
     def _repr_html_(self) -> str:
+        return self._html(Drawing.img)
+
+    def _html(self, embed: Callable[[Drawing], str]) -> str:
         blocks = [preformatted_html(text) for text in [self._unrelated_error()] if text]
         for at, finding in enumerate(self.findings):
             blocks.append(verdict_html(headline(finding), False))
             if at < SHOWN:
-                blocks += [draw_timeline(self.timeline, finding).svg(), finding_html(finding)]
-                blocks += [draw_graph(finding.graph).svg()] if finding.graph else []
+                blocks += [embed(draw_timeline(self.timeline, finding)), finding_html(finding)]
+                blocks += [embed(draw_graph(finding.graph))] if finding.graph else []
         if not self.findings:
             is_clean = self.error is None and not self.blind_spots
             blocks.append(verdict_html(self.verdict, True if is_clean else None))
-            blocks += [draw_timeline(self.timeline).svg()] if self.timeline.events else []
+            blocks += [embed(draw_timeline(self.timeline))] if self.timeline.events else []
         blocks += [verdict_html(text, None) for text in self._unseen()]
         if self.patch:
             blocks.append(verdict_html(self.patch.verdict, True if self.patch.changes else None))

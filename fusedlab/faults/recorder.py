@@ -179,9 +179,10 @@ class Recorder(DetectorHost):
             if number in numbers and number not in made:  # each thread has its own numbers
                 made[number] = node
                 node.metadata[trace.origin_key] = origin
-                self._note_new_node(node, call)
             else:
                 self._note_other_node(node)
+        for number in sorted(made):
+            self._note_new_node(made[number], call)
         if call.kind == "function":
             self._dirty_ctx = None
         return list(made.values())
@@ -196,8 +197,9 @@ class Recorder(DetectorHost):
         elif call.kind != "op":
             self.record_for(node).blind_spot = BlindSpot.HIDDEN
         elif graph.wraps_a_node(node) and effects.hidden_saves is not None:
-            self._note_saves(node, effects.hidden_saves, call)
-            effects.hidden_saves = []  # or each target of a `_foreach_` op would count them again
+            self._note_saves(
+                node, effects.hidden_saves.pop(0) if effects.hidden_saves else [], call
+            )
         else:
             record = self.record_for(node)
             record.operands = [
@@ -260,11 +262,14 @@ class Recorder(DetectorHost):
         values = values_of(save.data) if graph.wraps_a_node(node) else None
         record.private = (*record.private, PrivateSave(save.slot, version, is_copy, values))
         if version is not None:
-            label = f"made by {call.name}"
+            label, original = f"made by {call.name}", None
             if is_copy:
-                label = f"copy of {trace.storage_of(effects.written[0]).label}"
-            number = next(trace.storage_numbers)
-            trace.log(EventKind.SAVE, call.name, effects.place, number, label, version, save.node)
+                bases = map(internals.base_of, effects.written)  # several, for a `_foreach_` op
+                own = (base for base in bases if node in graph.nodes_of([base]))
+                target = trace.storage_of(next(own, effects.written[0]))
+                label, original = f"copy of {target.label}", target.number
+            facts = (next(trace.storage_numbers), label, version, save.node, original)
+            trace.log(EventKind.SAVE, call.name, effects.place, *facts)
 
     def record_for(self, node: Node) -> NodeRecord:
         if (record := self.trace.record_of(node)) is None:

@@ -88,8 +88,11 @@ def _is_scratch(node: Node, slot: str) -> bool:
     return slot in ("philox_seed", "philox_offset", "rng_state", "unused")
 
 
-def saves_through_view(call: Call) -> list[NodeSave] | None:
-    """Rule 2, before the call. None if it writes through no view, or cannot be tried."""
+def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
+    """Rule 2, before the call: the saves of each CopySlices that it will make, the oldest first.
+
+    None if it writes through no view, or cannot be tried.
+    """
     if not _writes_through_view(call):
         return None
     if internals.has_saved_tensor_hooks():
@@ -98,21 +101,52 @@ def saves_through_view(call: Call) -> list[NodeSave] | None:
         return []  # a plain copy, which saves nothing
     targets = tensors_in(call.args[0])
     copies = [target.clone() for target in targets]
+    first_node = internals.next_node_number()
     seen: list[tuple[Tensor, int]] = []
 
     def pack(tensor: Tensor) -> int:
-        seen.append((tensor, tensor._version))
+        version = tensor._version
+        for target, copy in zip(targets, copies, strict=True):
+            if tensor is copy:  # the real call saves the real target
+                tensor, version = target, target._version + version
+        seen.append((tensor, version))
         return len(seen) - 1
 
     first = copies[0] if isinstance(call.args[0], Tensor) else copies
     try:
         with _same_random_state(call), saved_tensors_hooks(pack, lambda at: seen[at][0]):
             call.func(first, *call.args[1:], **call.kwargs)
-        return _as_in_the_real_call(seen, targets, copies)
+        nodes = [
+            node
+            for target, copy in zip(targets, copies, strict=True)
+            for node in _writes_to(copy, first_node)
+            if internals.base_of(target) is not target or graph.wraps_a_node(node)
+        ]
+        return [_named_saves(node, seen) for node in sorted(nodes, key=internals.node_number)]
     except Exception:  # the real call will raise too, or torch.func forbids the hook
         return None
     finally:
-        seen.clear()  # or the copy and its node would hold each other
+        copies.clear()  # or a copy and its node would hold each other, through `pack`
+
+
+def _writes_to(tensor: Tensor, first_node: int) -> Iterator[Node]:
+    """An in-place op's first edge leads to the earlier history of its target."""
+    node: Node = tensor.grad_fn
+    while node is not None and internals.node_number(node) >= first_node:
+        yield node
+        node = node.next_functions[0][0]
+
+
+def _named_saves(node: Node, seen: list[tuple[Tensor, int]]) -> list[NodeSave]:
+    if graph.wraps_a_node(node):  # in `x[1:, index] = y`, the copy gets a CopySlices too
+        return [NodeSave("IndexPutBackward0", f"indices[{at}]", *s) for at, s in enumerate(seen)]
+    saves = []
+    for slot, data in graph.saved_by(node):
+        # No hook sees the 2 in `x *= 2`.
+        tensor, version = seen[data] if isinstance(data, int) else (data, None)
+        is_scratch = _is_scratch(node, slot)
+        saves.append(NodeSave(graph.node_name(node), slot, tensor, version, is_scratch=is_scratch))
+    return saves
 
 
 def _writes_through_view(call: Call) -> bool:
@@ -159,24 +193,3 @@ def _same_random_state(call: Call) -> Iterator[None]:
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-
-
-def _as_in_the_real_call(
-    seen: list[tuple[Tensor, int]], targets: list[Tensor], copies: list[Tensor]
-) -> list[NodeSave]:
-    """Name each save by its node and slot, and put the real target in place of its copy."""
-    saves, names = [], {}
-    for node in filter(None, graph.nodes_of(copies)):
-        for slot, data in graph.saved_by(node):
-            if isinstance(data, int):
-                names[data] = graph.node_name(node), slot, _is_scratch(node, slot)
-            else:  # no hook sees the 2 in `x *= 2`
-                saves.append(NodeSave(graph.node_name(node), slot, data))
-    for at, (tensor, version) in enumerate(seen):
-        for target, copy in zip(targets, copies, strict=True):
-            if tensor is copy:
-                tensor, version = target, target._version + version
-        # In `x[1:, index] = y`, the copy gets a CopySlices too.
-        name, slot, is_scratch = names.get(at, ("IndexPutBackward0", f"indices[{at}]", False))
-        saves.append(NodeSave(name, slot, tensor, version, is_scratch=is_scratch))
-    return saves

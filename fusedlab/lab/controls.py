@@ -102,10 +102,9 @@ def _choice(labels: list[str]) -> Any:
 
 def _with_buttons(slider: Any) -> Any:
     def button(text: str, steps: int) -> Any:
-        widget = widgets.Button(description=text, layout={"width": "auto"})
+        widget = widgets.Button(description=text, layout={"width": "auto", "flex": "none"})
         widget.on_click(lambda _: setattr(slider, "value", slider.value + steps))
         return widget
 
-    return widgets.HBox(
-        [slider, button("Start", -slider.max), button("Back", -1), button("Next", 1)]
-    )
+    buttons = [button("Start", -slider.max), button("Back", -1), button("Next", 1)]
+    return widgets.HBox([slider, *buttons], layout={"flex_flow": "row wrap"})

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fusedlab.draw.charts import curves
-from fusedlab.faults.explain import explain
+from fusedlab.faults.explain import Explanation, explain
 from fusedlab.lab.blocks import Block, Verdict
 from fusedlab.lab.panels import seeded
 from fusedlab.lab.results import as_blocks, details_of, pictures_of, verdict_of
+from fusedlab.lab.snapshots import gradient_and_reference
 from fusedlab.observe import graph, internals
 
 Kind = Literal["right", "error", "wrong"]
@@ -55,21 +56,31 @@ def outcome(run: Callable[[], object], reference: Callable[[], object] | None = 
         first_node = internals.next_node_number()
         report = explain(attempt)
     graph.break_cycles(left_behind, first_node)
-    verdict, pictures = verdict_of(report), [*pictures_of(report), *details_of(report)]
-    if report.error is not None:
-        return Outcome("error", [verdict, *pictures])
+    blocks: list[Block] = []
+    if report.error is None:
+        blocks = _against(reference, returned[0]) if reference else as_blocks(returned[0])
+    kind, verdicts = conclude(report, run, [b for b in blocks if isinstance(b, Verdict)])
+    rest = (block for block in blocks if not isinstance(block, Verdict))
+    return Outcome(kind, [*verdicts, *pictures_of(report), *details_of(report), *rest])
 
-    blocks = _against(reference, returned[0]) if reference else as_blocks(returned[0])
-    checks = [block for block in blocks if isinstance(block, Verdict)]
-    rest = [*pictures, *(block for block in blocks if not isinstance(block, Verdict))]
+
+def conclude(
+    report: Explanation, run: Callable[[], object], checks: list[Verdict]
+) -> tuple[Kind, list[Verdict]]:
+    """The verdict of panels and stepper alike, from a run's report and its checks of gradients."""
+    verdict = verdict_of(report)
+    if report.error is not None:
+        return "error", [verdict]
+    if report.findings and not checks and (pair := gradient_and_reference(run)):
+        checks = [gradients(*pair)]
     wrong = [check.text for check in checks if check.good is False]
     if report.findings and checks and all(check.good for check in checks):
         luck = verdict.text.replace("Silently wrong", "Right by luck")
-        return Outcome("right", [Verdict(luck, None, verdict.lines), *rest])
+        return "right", [Verdict(luck, None, verdict.lines)]
     if report.findings or wrong:
         text = " ".join([verdict.text if report.findings else "No error.", *wrong])
-        return Outcome("wrong", [Verdict(text, False, verdict.lines), *rest])
-    return Outcome("right", [*(checks or [verdict]), *rest])
+        return "wrong", [Verdict(text, False, verdict.lines)]
+    return "right", checks or [verdict]
 
 
 def _against(reference: Callable[[], object], result: object) -> list[Block]:

@@ -29,6 +29,9 @@ _LIVE_STYLE = f"""
 .fusedlab-panel .widget-toggle-buttons {{ display: flex; align-items: baseline; gap: 6px }}
 .fusedlab-panel .widget-toggle-buttons .widget-label {{ flex: none; width: auto }}
 .fusedlab-panel .widget-html-content {{ min-width: 0 }}
+/* The widget scrolls, and not what is in it, so that a redraw keeps the position. */
+.fusedlab-panel .fusedlab-result {{ overflow-x: auto }}
+.fusedlab-result div {{ overflow-x: visible !important }}
 .fusedlab-busy .fusedlab-result {{ opacity: .35; transition: opacity .1s .25s }}
 .fusedlab-working {{ position: absolute; z-index: 1; right: 8px; visibility: hidden }}
 .fusedlab-busy .fusedlab-working {{ visibility: visible; transition: visibility 0s .25s }}

@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, pairwise
 from fusedlab.draw.charts import axis
 from fusedlab.draw.drawing import Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SLATE, TEAL
-from fusedlab.draw.tables import size, unit_for
+from fusedlab.draw.tables import format_cell, size, unit_for
 from fusedlab.memory.data import BudgetPart, Usage
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 640, 44, 450, 42
@@ -129,7 +129,7 @@ class _Chart:
             self.drawing.add(
                 Box(left, y - 6, 16, 12, colour, opacity=opacity),
                 Text(left + 22, y, part, 11.5),
-                Text(_WIDTH - 4, y, f"{count / self.scale:.1f}", 11.5, anchor="end"),
+                Text(_WIDTH - 4, y, format_cell(count / self.scale), 11.5, anchor="end"),
             )
             for x in (left + 2, left + 8, left + 14) * (part is BudgetPart.HELD):
                 self.drawing.add(Line(((x, y - 6), (x, y + 6)), BLUE, 1.2))

@@ -157,7 +157,7 @@ def test_a_save_is_the_storage_itself_and_a_write_moves_the_counter_and_grad_fn(
     )
     drawn = texts(draw_graph(written.graph, saved.graph))
     assert drawn["MulBackward0"].y < drawn["▸ y.grad_fn moved here"].y
-    assert {"version 1, was 0", "5.44", "saved result at v0 ✗ overwritten"} <= drawn.keys()
+    assert {"version 1, was 0", "5.437", "saved result at v0 ✗ overwritten"} <= drawn.keys()
     assert narrate(failed, written) == "ExpBackward0 needs version 0, finds 1, and raises."
 
 
@@ -165,7 +165,9 @@ def test_a_save_is_the_storage_itself_and_a_write_moves_the_counter_and_grad_fn(
 def test_backward_frees_a_storage_that_only_its_node_held(retains):
     run = stepped(X + f"loss = x.exp().sum()\nloss.backward(retain_graph={retains})")
     first, last = run.moments[1].graph, run.moments[-1].graph
-    assert len(first.storages) - len(last.storages) == (not retains)
+    assert (
+        len({s.number for s in first.storages} - {s.number for s in last.storages}) == 1 - retains
+    )
     states = [saved.state for node in last.nodes for saved in node.saves]
     assert states == [SaveState.HELD if retains else SaveState.FREED]
 

@@ -19,7 +19,7 @@ class CallEffects:
     """What the recorder has learnt of one call. It is the call's `notes`."""
 
     versions: list[int | None]  # of the arguments, before the call
-    hidden_saves: list[NodeSave] | None  # if it writes through a view
+    hidden_saves: list[list[NodeSave]] | None  # for each CopySlices, if it writes through a view
     first_node: int  # the number that its first node gets
     place: Place | None = None
     outputs: list[Tensor] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """The graph picture: nodes on the left, storages on the right, and the names that point to them.
 
-A saved tensor is an arrow to a storage, never a copy.
+A saved tensor is an arrow to a storage. A copy is drawn only where PyTorch has made one.
 """
 
 import math
@@ -8,8 +8,8 @@ from collections.abc import Mapping
 
 from fusedlab.draw.arrows import arrow, curve
 from fusedlab.draw.drawing import MONO_WIDTH, Box, Drawing, Text
+from fusedlab.draw.numbers import number_text, tensor_lines
 from fusedlab.draw.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, RED
-from fusedlab.faults.display.numbers import listed, short
 from fusedlab.faults.graph import (
     GradientFlow,
     Graph,
@@ -18,12 +18,14 @@ from fusedlab.faults.graph import (
     GraphSave,
     GraphStorage,
     SaveState,
+    TensorValues,
 )
 
-_NODE_LEFT, _NODE_WIDTH, _STORAGE_LEFT = 46, 262, 368
-_CELL, _CELLS_IN_A_ROW = 44, 6
+_NODE_LEFT, _NODE_WIDTH, _STORAGE_LEFT = 36, 236, 318
+_WIDTH = 620  # fits a notebook in a window of 1000 px, with the sidebar open
+_DIGIT, _LETTER = 6.4, 5.8  # their widths in small text
 _LINE, _GAP, _TOP = 17, 15, 26
-_CHARACTERS = 46  # in a line of a node
+_CHARACTERS = 38  # in a line of a node
 _STATES = {
     SaveState.HELD: (BLUE, ""),
     SaveState.OVERWRITTEN: (RED, " ✗ overwritten"),
@@ -39,10 +41,10 @@ def draw_graph(
     running: int | None = None,
 ) -> Drawing:
     """What differs from `before` stands out. `flows` has the gradients of the nodes that ran."""
-    return _Picture(graph, before or graph, flows or {}, running).draw()
+    return _GraphPicture(graph, before or graph, flows or {}, running).draw()
 
 
-class _Picture:
+class _GraphPicture:
     def __init__(
         self, graph: Graph, before: Graph, flows: Mapping[int, GradientFlow], running: int | None
     ) -> None:
@@ -60,7 +62,7 @@ class _Picture:
         for node in graph.nodes:
             left = self._node(node, left) + _GAP
         self._edges()
-        drawing.width = _STORAGE_LEFT + 180
+        drawing.width = _WIDTH
         for storage in graph.storages:
             right = self._storage(storage, max(right, self._level_of(storage))) + 10
         drawing.height = max(left - _GAP + 6, right)
@@ -100,17 +102,17 @@ class _Picture:
         return GREY if self._before.node(node.number) else GREEN
 
     def _gradient_lines(self, node: GraphNode) -> list[str]:
+        if node.leaf and self._graph.name(f"{node.leaf}.grad"):  # it is among the storages
+            return [f"adds into {node.leaf}.grad"]
         if node.leaf:
-            return [f"{node.leaf}.grad = {listed(node.leaf_grad)}"]
+            return _labelled(f"{node.leaf}.grad =", node.leaf_grad)
         received, passed = self._flows.get(node.number, GradientFlow(()))
-        got, gave = ([listed(v) for v in values or () if v] for values in (received, passed))
-        line = f"gradient {', '.join(got)} → {', '.join(gave)}"
-        if gave and len(line) <= _CHARACTERS:
-            return [line]
-        return [f"gradient {each}" for each in got] + [f"→ {each}" for each in gave]
+        steps = [("gradient", each) for each in received] + [("→", each) for each in passed or ()]
+        lines = [line for label, values in steps if values for line in _labelled(label, values)]
+        return [" ".join(lines)] if 0 < len(" ".join(lines)) <= _CHARACTERS else lines
 
     def _edges(self) -> None:
-        """A neighbour gets a straight arrow. Any other edge goes round by the left."""
+        """A neighbour gets a straight arrow. Any other edge goes around by the left."""
         order = list(self._spans)
         for at, node in enumerate(self._graph.nodes):
             top = self._spans[node.number][0]
@@ -120,7 +122,7 @@ class _Picture:
                 if distance == 1:
                     points = [(_NODE_LEFT + 30.0, top), (_NODE_LEFT + 30.0, end + 1)]
                 else:
-                    reach = -min(12 + 9 * distance, 56)
+                    reach = -min(12 + 9 * distance, 44)
                     points = curve((_NODE_LEFT, top + 10), (_NODE_LEFT - 1, end - 10), reach, reach)
                 self._drawing.add(*arrow(points, colour))
 
@@ -136,62 +138,101 @@ class _Picture:
         return min(tops, default=0)
 
     def _storage(self, storage: GraphStorage, top: float) -> float:
+        """Its names stand on its right, or above it if the box is too wide for that."""
         add, old = self._drawing.add, self._before.storage(storage.number) or storage
-        values = storage.values.first
-        row = storage.values.shape[-1] if len(storage.values.shape) > 1 else _CELLS_IN_A_ROW
-        row = row if 1 < row <= _CELLS_IN_A_ROW else _CELLS_IN_A_ROW
-        values = values[: len(values) // row * row if len(values) < storage.values.length else None]
-        width = max(_CELL * min(row, len(values)), 2 * _CELL) + 10
-        is_written = old.version != storage.version
-        version = "no version" if storage.version is None else f"version {storage.version}"
-        version += f", was {old.version}" * is_written
-        width = max(width, 130 * is_written)
-        add(
-            Text(
-                _STORAGE_LEFT + 7, top + 11, version, 11.5, ORANGE if is_written else INK, bold=True
-            )
-        )
+        names = [name for name in self._graph.names if name.storage == storage.number]
+        heading = _heading(storage, old)
+        texts = list(map(number_text, storage.values.first))
+        cell = max(_DIGIT * max(map(len, texts), default=0) + 10, 30)
+        spots = _cell_spots(storage.values, cell)
+        width = max([_DIGIT * len(heading) + 4, *(x + cell for x, _ in spots)]) + 10
+        are_beside = _STORAGE_LEFT + width + 30 + max(map(_width_of, names), default=0) <= _WIDTH
+        if not are_beside:
+            top = self._names_above(names, top)
+        colour = ORANGE if old.version != storage.version else INK
+        add(Text(_STORAGE_LEFT + 7, top + 11, heading, 11.5, colour, bold=True))
         y = top + 12
-        for at, value in enumerate(values):
-            x, y = _STORAGE_LEFT + 5 + _CELL * (at % row), top + 32 + 20 * (at // row)
-            is_new = repr(old.values.first[at : at + 1]) != repr((value,))
+        for at, (text, (right, down)) in enumerate(zip(texts, spots, strict=True)):
+            x, y = _STORAGE_LEFT + 5 + right, top + 32 + down
+            is_new = repr(old.values.first[at : at + 1]) != repr(storage.values.first[at : at + 1])
             shade = (ORANGE, 0.35) if is_new else (GREY, 0.16)
-            add(Box(x + 1, y - 9, _CELL - 2, 18, shade[0], radius=2, opacity=shade[1]))
-            add(Text(x + _CELL - 4, y, short(value), 11, anchor="end", bold=is_new))
-        if len(values) < storage.values.length:
+            add(Box(x + 1, y - 9, cell - 2, 18, shade[0], radius=2, opacity=shade[1]))
+            add(Text(x + cell - 4, y, text, 11, anchor="end", bold=is_new))
+        if len(texts) < storage.values.length:
             y += _LINE
             add(Text(_STORAGE_LEFT + 7, y, f"… {storage.values.length} in all", 11, GREY))
         bottom = y + 14
         add(Box(_STORAGE_LEFT, top, width, bottom - top, outline=GREY))
         self._saved_arrows(storage, top, bottom)
-        names = [name for name in self._graph.names if name.storage == storage.number]
-        return max(bottom, self._names(names, _STORAGE_LEFT + width, top, bottom))
+        y = top + 10
+        for name in names if are_beside else ():
+            edge = _STORAGE_LEFT + width
+            add(*arrow([(edge + 25, y), (edge + 1, min(y, bottom - 5))], INK))
+            y = self._name(name, edge + 30, y)
+        return max(bottom, y - 8)
 
     def _saved_arrows(self, storage: GraphStorage, top: float, bottom: float) -> None:
         pointers = [(saved, y) for saved, y in self._pointers if saved.storage == storage.number]
         for at, (saved, y) in enumerate(pointers, 1):
             end = (_STORAGE_LEFT - 1, top + (bottom - top) * at / (len(pointers) + 1))
-            points = curve((_NODE_LEFT + _NODE_WIDTH, y), end, 28, -34)
+            points = curve((_NODE_LEFT + _NODE_WIDTH, y), end, 22, -26)
             is_invalid = saved.state is not SaveState.HELD
             self._drawing.add(*arrow(points, _STATES[saved.state][0], dashed=is_invalid))
 
-    def _names(self, names: list[GraphName], edge: float, top: float, bottom: float) -> float:
-        drawing, x, y = self._drawing, edge + 30, top + 10
+    def _names_above(self, names: list[GraphName], top: float) -> float:
+        """Returns the top of the box."""
+        y, starts = top + 8, []
         for name in names:
-            drawing.add(*arrow([(x - 5, y), (edge + 1, min(y, bottom - 5))], INK))
-            drawing.add(Text(x, y, name.text, 12.5, bold=True, mono=True))
-            letter = math.ceil(12.5 * MONO_WIDTH)  # a PNG rounds each to whole pixels
-            drawing.width = max(drawing.width, x + letter * len(name.text) + 4)
-            for remark in name.remarks:
-                y += 14
-                drawing.add(Text(x, y, remark, 10.5, GREY))
-                drawing.width = max(drawing.width, x + 5.6 * len(remark))
-            y += _LINE
-        return y - 8
+            starts.append(y)
+            y = self._name(name, _STORAGE_LEFT + 30, y)
+        x = _STORAGE_LEFT + 14
+        for start in starts:
+            self._drawing.add(*arrow([(x + 11, start), (x, start), (x, y - 1)], INK))
+        return y if names else top
+
+    def _name(self, name: GraphName, x: float, y: float) -> float:
+        self._drawing.add(Text(x, y, name.text, 12.5, bold=True, mono=True))
+        self._drawing.width = max(self._drawing.width, x + _width_of(name))
+        for remark in name.remarks:
+            y += 14
+            self._drawing.add(Text(x, y, remark, 10.5, GREY))
+        return y + _LINE
+
+
+def _width_of(name: GraphName) -> float:
+    letter = math.ceil(12.5 * MONO_WIDTH)  # a PNG rounds each to whole pixels
+    return max([letter * len(name.text), *(_LETTER * len(each) for each in name.remarks)]) + 4
+
+
+def _heading(storage: GraphStorage, old: GraphStorage) -> str:
+    parts = ["a copy"] * storage.is_copy
+    parts.append("no version" if storage.version is None else f"version {storage.version}")
+    parts += [f"was {old.version}"] * (old.version != storage.version)
+    return ", ".join(parts)
+
+
+def _cell_spots(values: TensorValues, cell: float) -> list[tuple[float, float]]:
+    """Each row starts a line. A gap follows each matrix, and each row that takes several lines."""
+    row = values.shape[-1] if values.shape else 1
+    fitting = int((_WIDTH - _STORAGE_LEFT - 12) // cell)
+    group = row if row > fitting else math.prod(values.shape[-2:])
+    spots, y = [], -20.0
+    for at in range(len(values.first)):
+        if (column := at % row % fitting) == 0:
+            y += 26 if at and at % group == 0 else 20
+        spots.append((cell * column, y))
+    return spots
+
+
+def _labelled(label: str, values: TensorValues | None) -> list[str]:
+    lines = tensor_lines(*values, _CHARACTERS - 4) if values else ["None"]
+    if len(lines) == 1 and len(label) + len(lines[0]) < _CHARACTERS:
+        return [f"{label} {lines[0]}"]
+    return [label, *(f"  {line}" for line in lines)]
 
 
 def _saved_text(saved: GraphSave) -> str:
     text = f"saved {saved.slot}"
     if saved.constant is not None:
-        return f"{text} = {short(saved.constant)}"
+        return f"{text} = {number_text(saved.constant)}"
     return text if saved.version is None else f"{text} at v{saved.version}"

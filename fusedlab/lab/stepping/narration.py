@@ -20,7 +20,7 @@ def narrate(now: Moment, before: Moment | None) -> str:
     if now.flows is not None:
         return "Backward starts. It runs each node once, from the last to the first."
     graph, old = now.graph, before.graph if before else Graph()
-    parts = (_writes, _names, _grads, _saves, _invalidated)
+    parts = (_writes, _names, _saves, _invalidated)
     if sentences := [sentence for part in parts for sentence in part(graph, old)]:
         return " ".join(sentences)
     return "No name, storage or node changes." if graph == old else "Nothing is written or saved."
@@ -59,17 +59,6 @@ def _names(graph: Graph, old: Graph) -> Iterator[str]:
     yield from others
     if gone := [f"`{name.text}`" for name in old.names if not graph.name(name.text)]:
         yield f"{_and(gone)} {'names' if len(gone) == 1 else 'name'} no tensor now."
-
-
-def _grads(graph: Graph, old: Graph) -> Iterator[str]:
-    changed = [
-        f"`{node.leaf}.grad`"
-        for node in graph.nodes
-        if graph.name(node.leaf or "") and (earlier := old.node(node.number))
-        if repr(earlier.leaf_grad) != repr(node.leaf_grad)
-    ]
-    if changed:
-        yield f"{_and(changed)} {'changes' if len(changed) == 1 else 'change'}."
 
 
 def _saves(graph: Graph, old: Graph) -> Iterator[str]:
@@ -121,12 +110,14 @@ def _listed(graph: Graph, saves: Sequence[GraphSave]) -> str:
     """Each storage once, and those with no name together."""
     versions = {saved.storage: saved.version for saved in saves}
     named = {name.storage for name in graph.names}
-    unnamed = [number for number in versions if number is not None and number not in named]
+    copies = [storage.number for storage in graph.storages if storage.is_copy]
+    unnamed = [n for n in versions if n is not None and n not in named and n not in copies]
     parts = [
         f"{_storage_name(graph, number)} at version {version}"
         for number, version in versions.items()
         if number in named or unnamed == [number]
     ]
+    parts += ["a copy of the old values"] * any(number in copies for number in versions)
     parts += [f"{len(unnamed)} storages with no name"] * (len(unnamed) > 1)
     parts += ["a tensor that is kept out of sight, as by a checkpoint"] * (None in versions)
     return _and(parts)

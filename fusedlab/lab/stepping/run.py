@@ -16,7 +16,8 @@ from fusedlab.faults.explain import Explanation, recording
 from fusedlab.faults.graph import GradientFlow, Graph
 from fusedlab.faults.snapshot import GraphReader, readable_values
 from fusedlab.lab.blocks import Block, Verdict, code
-from fusedlab.lab.results import details_of, verdict_of
+from fusedlab.lab.outcomes import conclude
+from fusedlab.lab.results import details_of
 from fusedlab.lab.stepping.statements import Statements
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Interceptor, Observer
@@ -47,13 +48,19 @@ class Run(NamedTuple):
 
 
 def run_in_steps(function: Callable[..., Any]) -> Run:
-    statements, report = Statements(function), Explanation()
-    first_node, printed = internals.next_node_number(), io.StringIO()
-    follower = _Follower(statements)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        follower, report = _record(function)
+    _, (verdict,) = conclude(report, partial(_record, function), checks=[])
+    details = details_of(report) + [code(text) for text in [printed.getvalue()] if text]
+    return Run(follower.lines, follower.moments, verdict, details)
+
+
+def _record(function: Callable[..., Any]) -> tuple["_Follower", Explanation]:
+    follower, report = _Follower(Statements(function)), Explanation()
+    first_node = internals.next_node_number()
     try:
         with (
             recording(report, sys._getframe()) as recorder,
-            contextlib.redirect_stdout(printed),
             contextlib.closing(GraphReader(recorder.trace)) as reader,
         ):
             follower.follow(reader)
@@ -62,8 +69,7 @@ def run_in_steps(function: Callable[..., Any]) -> Run:
             raise
     graph.break_cycles(list(follower.variables().values()), first_node)
     report.blind_spots += follower.interceptor.blind_spots
-    details = details_of(report) + [code(text) for text in [printed.getvalue()] if text]
-    return Run(follower.lines, follower.moments, verdict_of(report), details)
+    return follower, report
 
 
 class _Follower(Observer):
@@ -106,14 +112,16 @@ class _Follower(Observer):
         unnamed = {
             n: t for n, t in _named(self._returned) if all(t is not o for o in named.values())
         }
-        return named | unnamed
+        leaves = ((name, t) for name, t in named.items() if graph.is_leaf(t))
+        return (
+            named | unnamed | {f"{name}.grad": t.grad for name, t in leaves if t.grad is not None}
+        )
 
     def before(self, call: Call) -> None:
         if call.kind != "backward":
             return
         self._finish_node()
-        edges = [root.node for root in call.args[0] if not isinstance(root, Tensor)]
-        roots = edges + graph.nodes_of(root for root in call.args[0] if isinstance(root, Tensor))
+        roots = graph.roots_of(call.args[0])
         self._roots.append(roots)
         self._has_backward, self._keeps_graph = True, call.args[2]
         for node in graph.in_order(roots):
