@@ -28,7 +28,7 @@ from fusedlab.faults.detectors.refusals import Refusals
 from fusedlab.faults.detectors.uncounted_writes import UncountedWrites
 from fusedlab.faults.detectors.undeclared_writes import UndeclaredWrites
 from fusedlab.faults.graph import values_of
-from fusedlab.faults.saves import NodeSave, saves_in, saves_through_view
+from fusedlab.faults.saves import NodeSave, by_copy_slices, saves_in, saves_through_view
 from fusedlab.faults.stale_graph import StaleGraphs
 from fusedlab.faults.trace import BackwardPass, KeptBy, NodeOrigin, NodeRecord, PrivateSave, Trace
 from fusedlab.observe import graph, internals
@@ -181,13 +181,15 @@ class Recorder(DetectorHost):
                 node.metadata[trace.origin_key] = origin
             else:
                 self._note_other_node(node)
-        for number in sorted(made):
-            self._note_new_node(made[number], call)
+        nodes = [made[number] for number in sorted(made)]
+        hidden = by_copy_slices(effects.hidden_saves, nodes)
+        for node in nodes:
+            self._note_new_node(node, call, hidden.get(node))
         if call.kind == "function":
             self._dirty_ctx = None
-        return list(made.values())
+        return nodes
 
-    def _note_new_node(self, node: Node, call: Call) -> None:
+    def _note_new_node(self, node: Node, call: Call, hidden: list[NodeSave] | None) -> None:
         effects: CallEffects = call.notes
         if not graph.hides_saves(node):
             may_be_overwritten = bool(effects.written) and call.kind != "function"
@@ -196,10 +198,8 @@ class Recorder(DetectorHost):
             self._note_saves(node, saves_in(self._dirty_ctx), call)
         elif call.kind != "op":
             self.record_for(node).blind_spot = BlindSpot.HIDDEN
-        elif graph.wraps_a_node(node) and effects.hidden_saves is not None:
-            self._note_saves(
-                node, effects.hidden_saves.pop(0) if effects.hidden_saves else [], call
-            )
+        elif hidden is not None:
+            self._note_saves(node, hidden, call)
         else:
             record = self.record_for(node)
             record.operands = [
@@ -230,7 +230,7 @@ class Recorder(DetectorHost):
             if each.is_packed:
                 for detector in self.detectors:
                     detector.node_packed(record, each, call)
-            elif call and self._is_private(each.data, call):
+            elif call and self._is_private(each, call):
                 self._note_private(node, each, call)
             else:
                 kept_by = KeptBy.CTX if each.slot.startswith(graph.CTX) else KeptBy.NODE
@@ -243,11 +243,12 @@ class Recorder(DetectorHost):
                     trace.update(save)
                 record.saves.append(save)
 
-    def _is_private(self, saved: Tensor, call: Call) -> bool:
+    def _is_private(self, save: NodeSave, call: Call) -> bool:
         """Whether the op made it for its own use, as dropout does its mask. Nobody can write it."""
+        saved = save.data
         return (
             call.kind == "op"
-            and internals.version(saved) == 0
+            and internals.version(saved) == (save.version or 0)
             and not self.trace.has_seen(saved)
             and not any(saved is tensor for tensor in call.tensors)
             and not internals.in_forward_mode()

@@ -29,6 +29,7 @@ _VERSION_ERROR = re.compile(
     re.DOTALL,
 )
 _IN_PLACE = re.compile(r"\w*[^_]_|__i(add|sub|mul|div|truediv|floordiv|mod|pow)__")
+_MAKE_THEIR_VIEW = (Op.SET_ITEM, "partial_activation")
 
 
 class NodeSave(NamedTuple):
@@ -85,48 +86,60 @@ def _is_scratch(node: Node, slot: str) -> bool:
     """
     if slot.startswith(("running_", "noise")):
         return internals.ran_in_training(node)
-    return slot in ("philox_seed", "philox_offset", "rng_state", "unused")
+    is_random_state = slot in ("philox_seed", "philox_offset", "rng_state")
+    return slot == "unused" or (is_random_state and internals.drops_nothing(node))
 
 
 def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
-    """Rule 2, before the call: the saves of each CopySlices that it will make, the oldest first.
+    """Rule 2, before the call: the saves of each write to a view, in order.
 
-    None if it writes through no view, or cannot be tried.
+    None if it makes no such write, or cannot be tried.
     """
-    if not _writes_through_view(call):
+    if not (targets := _targets_with_views(call)):
         return None
     if internals.has_saved_tensor_hooks():
         return []  # the user's hooks will show them
     if call.name == Op.SET_ITEM and _is_a_slice(call.args[1]):
         return []  # a plain copy, which saves nothing
-    targets = tensors_in(call.args[0])
-    copies = [target.clone() for target in targets]
+    copies = {id(target): target.clone() for target in targets}
     first_node = internals.next_node_number()
     seen: list[tuple[Tensor, int]] = []
 
     def pack(tensor: Tensor) -> int:
         version = tensor._version
-        for target, copy in zip(targets, copies, strict=True):
-            if tensor is copy:  # the real call saves the real target
-                tensor, version = target, target._version + version
+        for target in (each for each in targets if tensor is copies[id(each)]):
+            tensor, version = target, target._version + version  # as in the real call
         seen.append((tensor, version))
         return len(seen) - 1
 
-    first = copies[0] if isinstance(call.args[0], Tensor) else copies
+    first = internals.map_tensors(lambda target: copies[id(target)], _first_argument(call))
+    options = {name: value for name, value in call.kwargs.items() if name != "input"}
     try:
         with _same_random_state(call), saved_tensors_hooks(pack, lambda at: seen[at][0]):
-            call.func(first, *call.args[1:], **call.kwargs)
+            call.func(first, *call.args[1:], **options)
         nodes = [
             node
-            for target, copy in zip(targets, copies, strict=True)
-            for node in _writes_to(copy, first_node)
+            for target in targets
+            for node in _writes_to(copies[id(target)], first_node)
             if internals.base_of(target) is not target or graph.wraps_a_node(node)
         ]
-        return [_named_saves(node, seen) for node in sorted(nodes, key=internals.node_number)]
+        return [_named_saves(node, seen, call) for node in sorted(nodes, key=internals.node_number)]
     except Exception:  # the real call will raise too, or torch.func forbids the hook
         return None
     finally:
         copies.clear()  # or a copy and its node would hold each other, through `pack`
+
+
+def by_copy_slices(
+    writes: list[list[NodeSave]] | None, nodes: list[Node]
+) -> dict[Node, list[NodeSave]]:
+    """After the call, give each of its CopySlices the saves of one write."""
+    if writes is None:
+        return {}
+    wrappers = list(filter(graph.wraps_a_node, nodes))
+    if len(writes) != len(wrappers):  # `unsqueeze_` and its like get none, and save nothing
+        writes = list(filter(None, writes))
+    return {node: writes[at] if at < len(writes) else [] for at, node in enumerate(wrappers)}
 
 
 def _writes_to(tensor: Tensor, first_node: int) -> Iterator[Node]:
@@ -137,9 +150,11 @@ def _writes_to(tensor: Tensor, first_node: int) -> Iterator[Node]:
         node = node.next_functions[0][0]
 
 
-def _named_saves(node: Node, seen: list[tuple[Tensor, int]]) -> list[NodeSave]:
-    if graph.wraps_a_node(node):  # in `x[1:, index] = y`, the copy gets a CopySlices too
-        return [NodeSave("IndexPutBackward0", f"indices[{at}]", *s) for at, s in enumerate(seen)]
+def _named_saves(node: Node, seen: list[tuple[Tensor, int]], call: Call) -> list[NodeSave]:
+    if graph.wraps_a_node(node):
+        # The call made its own view, and copied into it. Only `x[1:, index] = y` saves for that.
+        indices = seen if call.name == Op.SET_ITEM else ()
+        return [NodeSave("IndexPutBackward0", f"indices[{at}]", *s) for at, s in enumerate(indices)]
     saves = []
     for slot, data in graph.saved_by(node):
         # No hook sees the 2 in `x *= 2`.
@@ -149,19 +164,21 @@ def _named_saves(node: Node, seen: list[tuple[Tensor, int]]) -> list[NodeSave]:
     return saves
 
 
-def _writes_through_view(call: Call) -> bool:
-    if call.kind != "op" or not call.args or not torch.is_grad_enabled():
-        return False
-    is_assignment = call.name == Op.SET_ITEM
-    if not (is_assignment or _IN_PLACE.fullmatch(call.name) or _has_inplace_flag(call)):
-        return False
-    targets = tensors_in(call.args[0])
-    return (
-        (is_assignment or any(internals.base_of(each) is not each for each in targets))
-        and any(tensor.requires_grad for tensor in call.tensors)
-        and all(map(internals.has_values, targets))
-        and _has_no_side_effects(call.func)
-    )
+def _targets_with_views(call: Call) -> list[Tensor]:
+    """What the call will write to, if autograd will record a write through a view."""
+    if call.kind != "op" or not torch.is_grad_enabled():
+        return []
+    if not (call.name == Op.SET_ITEM or _IN_PLACE.fullmatch(call.name) or _has_inplace_flag(call)):
+        return []
+    targets = tensors_in(_first_argument(call))
+    has_views = call.name in _MAKE_THEIR_VIEW or any(internals.base_of(t) is not t for t in targets)
+    is_recorded = has_views and any(tensor.requires_grad for tensor in call.tensors)
+    can_try = is_recorded and all(map(internals.has_values, targets)) and _is_pure(call.func)
+    return targets if can_try else []
+
+
+def _first_argument(call: Call) -> Any:
+    return call.args[0] if call.args else call.kwargs.get("input")
 
 
 def _has_inplace_flag(call: Call) -> bool:
@@ -169,8 +186,8 @@ def _has_inplace_flag(call: Call) -> bool:
     return bool((dict(zip(names, call.args, strict=False)) | call.kwargs).get("inplace"))
 
 
-def _has_no_side_effects(func: object) -> bool:
-    """That is known only of PyTorch's own ops, and of ours."""
+def _is_pure(func: object) -> bool:
+    """Whether it changes nothing but its target. That is known only of PyTorch's ops and ours."""
     if isinstance(func, FunctionType):
         return func.__module__.partition(".")[0] in ("torch", "fusedlab")
     return getattr(func, "namespace", "aten") == "aten"

@@ -90,6 +90,11 @@ def ran_in_training(node: Node) -> bool:
     return getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False)
 
 
+def drops_nothing(node: Node) -> bool:
+    """Whether this is the node of an attention kernel with no dropout."""
+    return getattr(node, "_saved_dropout_p", None) == 0
+
+
 def running_node() -> Node | None:
     return _C._current_autograd_node()
 

@@ -1,6 +1,7 @@
 """A cause comes from the syntax tree, whatever else the line's text holds."""
 
 import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusedlab
 from fusedlab.faults.advice import buffer_flag
+from fusedlab.faults.causes import Cause
 
 START = "import torch\ni = 1\ny = torch.ones(2, requires_grad=True).exp()\nz = y.sum()\n"
 
@@ -140,3 +142,18 @@ def test_an_embedding_with_max_norm_is_named_as_the_writer():
         ((table.weight @ x).sum() + table(torch.tensor([1])).sum()).backward()
 
     assert "With `max_norm`" in fusedlab.explain(step).findings[0].fix
+
+
+def test_a_method_named_backward_is_no_custom_functions():
+    class Trainer:
+        def backward(self, y):
+            y += 1
+            y.sum().backward()
+
+    report = fusedlab.explain(lambda: Trainer().backward(torch.ones(2, requires_grad=True).exp()))
+    assert report.findings[0].cause is Cause.AUGMENTED_ASSIGNMENT
+
+
+def test_each_cause_names_a_lesson_that_exists():
+    lessons = {path.stem for path in (Path(__file__).parents[2] / "notebooks").glob("*.ipynb")}
+    assert {cause.row.lesson for cause in Cause} <= lessons
