@@ -12,8 +12,8 @@ from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
 from fusedlab.lab.costs import cost
 from fusedlab.lab.exercises import assert_solved, check, exercise, score
-from fusedlab.lab.exercises.checking import same_function
 from fusedlab.lab.exercises.grading import require
+from fusedlab.lab.exercises.rules import same_function
 from fusedlab.lab.experiments import case, experiment, guess, predict
 from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients

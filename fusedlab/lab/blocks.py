@@ -1,6 +1,7 @@
 """What a panel can show: each thing as live HTML, and as a drawing for the still picture."""
 
 import textwrap
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -12,7 +13,8 @@ from fusedlab.draw.grids import paragraph, value_rows
 from fusedlab.draw.html import preformatted_html, prose_html, verdict_html
 from fusedlab.draw.palette import MARKS
 from fusedlab.draw.tables import Cell, html_table, text_table
-from fusedlab.observe.places import SourceLine, where
+from fusedlab.observe.notebook import cell_number
+from fusedlab.observe.places import Owner, SourceLine, owner_of, where
 
 MAX_VALUES = 8
 _CHARACTERS = 104
@@ -80,6 +82,15 @@ def values(tensors: Mapping[str, Tensor]) -> Drawing:
     """The first few values of each tensor, one tensor a row."""
     firsts = {name: t.detach().flatten()[:MAX_VALUES] for name, t in tensors.items()}
     return value_rows({name: first.double().tolist() for name, first in firsts.items()})
+
+
+def error_line(error: BaseException) -> SourceLine | None:
+    """The innermost line of the user's that the error came through."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if owner_of(file := frame.filename) is Owner.USER:
+            number, source = frame.lineno or 0, frame.line or ""
+            return SourceLine(file, number, frame.name, source, None, None, cell=cell_number(file))
+    return None
 
 
 def _prose(text: str, left: float = 2) -> Drawing:

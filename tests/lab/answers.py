@@ -1,5 +1,6 @@
 """Run an exercise's cell as a learner would, but with no kernel."""
 
+import ast
 import itertools
 import linecache
 import re
@@ -33,6 +34,24 @@ def edited(source, *edits):
         assert old in source
         source = source.replace(old, new)
     return source
+
+
+def with_prints(source):
+    """Each function prints its arguments first, and what it can tell of the tensors among them."""
+    tree = ast.parse(source)
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        names = [argument.arg for argument in function.args.args]
+        lines = [f"print({', '.join(names)})"] + [
+            f"if torch.is_tensor({n}): print({n}.data_ptr(), {n}._version, {n}.flatten()[:2] * 2,"
+            f" f'{{{n}.sum().item():.2f}}', {n}.detach().numpy().max(), {n}.grad_fn)"
+            for n in names
+        ]
+        function.body[:0] = ast.parse("\n".join(lines)).body
+    return ast.unparse(tree)
+
+
+def count_of(edits, name, right):
+    return sum(row[0] == name and (row[1] == "Solved") == right for row in edits)
 
 
 def imports():

@@ -10,7 +10,7 @@ import sysconfig
 import nbformat
 
 from fusedlab.cli import main
-from fusedlab.lab.exercises.puzzles import POINTS
+from fusedlab.lab.exercises.puzzles import PUZZLES
 from tests.lab.course import read
 
 NOTEBOOK = "puzzles/puzzles.ipynb"
@@ -59,5 +59,5 @@ def test_release_and_autograde(tmp_path):
     with (tmp_path / "grades.csv").open() as file:
         rows = list(csv.DictReader(file))
     scores = {row["student_id"]: float(row["score"]) for row in rows}
-    assert scores == {"hangs": 40 - POINTS["no new tensor"], "solutions": 40, "starters": 0}
+    assert scores == {"hangs": 40 - PUZZLES["no new tensor"].points, "solutions": 40, "starters": 0}
     assert {float(row["max_score"]) for row in rows} == {40}

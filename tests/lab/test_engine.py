@@ -5,9 +5,9 @@ import random
 import numpy as np
 import pytest
 
-from fusedlab.lab.exercises.engine import CHECKS, pairs
-from fusedlab.lab.exercises.engine.twin import PYTORCH, gradient, numbers, run
-from tests.lab.answers import edited, graded, printed_exercises, run_cell
+from fusedlab.lab.exercises import engine
+from fusedlab.lab.exercises.engine import CHECKS, PYTORCH, gradient, numbers, run
+from tests.lab.answers import count_of, edited, graded, printed_exercises, run_cell, with_prints
 from tests.lab.course import read
 
 PRINTED = {name: pair for name, pair in printed_exercises() if name in CHECKS}
@@ -42,7 +42,26 @@ def test_a_starter_waits_for_its_own_code_alone(step):
 
 def test_a_step_names_the_earlier_one_that_it_needs():
     verdict = graded(PRINTED["a write"][1], solved_up_to("each node once"))
-    assert (verdict.good, "needs `backward`" in verdict.text) == (None, True)
+    assert (verdict.good, "step 3 (`backward`)" in verdict.text) == (None, True)
+
+
+def test_after_a_restart_a_step_says_which_cells_have_to_run():
+    verdict = graded(PRINTED["a write"][1], {"np": np})
+    assert verdict.good is None
+    assert "define `Tensor`, `Saved`, `Node`, `leaf`, `add`, `exp`, and" in verdict.text
+    assert "step 1 (`mul`), 3 (`backward`)." in verdict.text
+
+
+def test_a_step_is_not_blamed_for_a_wrong_one_before_it():
+    names = solved_up_to("version counter")
+    graded(edited(PRINTED["a write"][1], "factor]", "3]"), names)
+    verdict = graded(PRINTED["version counter"][1], names)
+    assert (verdict.good, "step 4 (`mul_`)" in verdict.text) == (None, True)
+
+
+def test_a_print_costs_nothing():
+    names = solved_up_to("one node")
+    assert all(graded(with_prints(answer), names).good for _, answer in PRINTED.values())
 
 
 def test_earlier_steps_stay_solved_on_the_finished_engine():
@@ -50,15 +69,15 @@ def test_earlier_steps_stay_solved_on_the_finished_engine():
     assert all(graded(answer, names).good for _, answer in PRINTED.values())
 
 
-@pytest.mark.parametrize("target", pairs.TARGETS)
+@pytest.mark.parametrize("target", engine.TARGETS)
 def test_the_finished_engine_gives_pytorchs_outcome_for_each_pair(target):
-    outcomes = pairs.outcomes(pairs.with_more_operations(solved_up_to()), target)
-    assert outcomes == pairs.outcomes(PYTORCH, target)
+    outcomes = engine.outcomes(engine.with_more_operations(solved_up_to()), target)
+    assert outcomes == engine.outcomes(PYTORCH, target)
     savers = {"output": ["relu", "sigmoid", "exp"], "input": ["gelu", "leaky_relu", "x * x"]}[
         target
     ]
-    assert [row for row in pairs.FIRST if outcomes[row, "mul_(1)"] == "error"] == savers
-    assert [row for row in pairs.FIRST if outcomes[row, ".data *= -2"] == "wrong"] == savers
+    assert [row for row in engine.FIRST if outcomes[row, "mul_(1)"] == "error"] == savers
+    assert [row for row in engine.FIRST if outcomes[row, ".data *= -2"] == "wrong"] == savers
 
 
 def random_program(chance):
@@ -78,9 +97,9 @@ def random_program(chance):
 
 
 def test_the_finished_engine_agrees_with_pytorch_on_random_programs():
-    engine, chance, refused = solved_up_to(), random.Random(0), 0
+    names, chance, refused = solved_up_to(), random.Random(0), 0
     for program in (random_program(chance) for _ in range(400)):
-        yours, theirs = run(program, engine), run(program, PYTORCH)
+        yours, theirs = run(program, names), run(program, PYTORCH)
         assert np.allclose(numbers(yours["out"]), numbers(theirs["out"])), program
         got, right = gradient(yours), gradient(theirs)
         assert got is right if got is None or right is None else np.allclose(got, right), program
@@ -91,6 +110,15 @@ def test_the_finished_engine_agrees_with_pytorch_on_random_programs():
 WAIT = "waiting[earlier] = waiting.get(earlier, 0) + passed"
 MOVE = "t.grad_fn = Node(lambda grad: [grad * factor], [t.grad_fn])"
 CLIP = "t.write(np.maximum(t.values, 0))"
+NEWEST, SCALE = "max(waiting, key=lambda node: node.number)", "t.write(t.values * factor)"
+SORTED = """order = []
+    def visit(node):
+        if node is not None and node not in order:
+            for earlier in node.next_functions: visit(earlier)
+            order.append(node)
+    visit(y.grad_fn)
+    waiting = {y.grad_fn: grad}"""
+MIXED = "Keep Tensors and arrays apart"
 
 # The step, the hint, and parts of the printed answer, each with what takes its place.
 EDITS = [
@@ -145,13 +173,68 @@ EDITS = [
     ("detach and data", "no history", "detached = Tensor(t.values)", "detached = Tensor(t.values, t.grad_fn)"),
     ("like PyTorch", "Write first", CLIP, "pass", "return t", CLIP + "; return t"),
     ("like PyTorch", "Save `t` itself", "saved=[t]", "saved=[Tensor(t.values.copy())]"),
-    ("like PyTorch", "outcomes differ", CLIP, "t.values[:] = np.maximum(t.values, 0)"),
+    ("like PyTorch", "with `t.write`", CLIP, "t.values[:] = np.maximum(t.values, 0)"),
+    ("one node", "themselves: no copy", "saved=[a, b]", "saved=[Tensor(a.values.copy()), Tensor(b.values.copy())]"),
+    ("one node", "themselves: no copy", "saved=[a, b]", "saved=[Tensor(a.values), Tensor(b.values)]"),
+    ("one node", "b's gradient", "grad * a", "-grad * a"),
+    ("one node", "a's gradient", "grad * b", "abs(grad) * b"),
+    ("one node", "leave the saved values", "grad * a]", "a.__imul__(grad)]"),
+    ("one node", MIXED, "grad * b,", "grad * b.values,"),
+    ("one node", MIXED, "a.values * b.values", "a * b"),
+    ("one node", MIXED, "saved=[a, b]", "saved=[a.values, b.values]"),
+    ("one node", MIXED, "[grad * b, grad * a]", "[Tensor(grad * b), Tensor(grad * a)]"),
+    ("chain rule", "Solved", "earlier is not None", "earlier"),
+    ("chain rule", "Solved", "    for earlier", "    stack = [(node, grad)]\n    while stack:\n        node, grad = stack.pop()\n        if node: stack += zip(node.next_functions, node.run(grad))\n    return\n    for earlier"),
+    ("chain rule", "gradient is wrong", "send(earlier, passed)", "send(earlier, abs(passed))"),
+    ("each node once", "Solved", "waiting = {y.grad_fn: grad}", SORTED, NEWEST, "order.pop()"),
+    ("each node once", "one node ran", NEWEST, "list(waiting)[-1]"),
+    ("each node once", "one node ran", NEWEST, "next(iter(reversed(waiting)))", "zip(node.next_functions, node.run(waiting.pop(node)))", "list(zip(node.next_functions, node.run(waiting.pop(node))))[::-1]"),
+    ("each node once", "`for node in waiting:`", "while waiting:\n        node = " + NEWEST, "for node in waiting:", "waiting.pop(node)", "waiting[node]"),
+    ("a write", "Solved", SCALE, "t.write([v * factor for v in t.values])"),
+    ("a write", "Solved", SCALE, "factor = float(factor); t.write(factor * t.values)"),
+    ("a write", "`mul_(t, -0.5)`, the values are wrong", "* factor", "* 3"),
+    ("a write", "which is -0.5 here", "grad * factor", "grad * abs(factor)"),
+    ("a write", "with `t.write`", SCALE, "pass"),
+    ("a write", "with `t.write`", SCALE, "if factor != 1: " + SCALE),
+    ("a write", "returns a list", "[grad * factor]", "grad * factor"),
+    ("break it", "Solved", "return mul_(y, 2.0)", "z = add(y, x); mul_(y, 0.0); return z"),
+    ("break it", "not because a saved tensor changed", "mul_(y, 2.0)", "Tensor(2 * y.values, y.grad_fn)"),
+    ("version counter", "Solved", "self.tensor = tensor", "self.tensor, self.counter = tensor, tensor.counter", "now = self.tensor.counter", "now = self.counter"),
+    ("version counter", "must raise a RuntimeError", "now != self.version", "now == self.version + 1"),
+    ("version counter", "With no write", "now != self.version", "now == self.version"),
+    ("version counter", "still change the values", "self.values[:] = values", "pass"),
+    ("version counter", "will share counters", "self.counter.version += 1", "old, self.counter = self.counter, Counter(); self.counter.version = old.version + 1"),
+    ("a view", "Solved", "np.zeros(len(self.base.values))", "np.zeros_like(self.base.values)", "] = grad", "] += grad"),
+    ("a view", "Solved", "return [whole]", "return [np.eye(len(whole))[:, self.index] @ grad]"),
+    ("a view", "array of zeros", "whole[self.index]", "whole[: len(grad)]"),
+    ("a view", "array of zeros", "] = grad", "] = -grad"),
+    ("a view", "last three lines", "@grad_fn.setter\n    def grad_fn", "def other"),
+    ("a write through a view", "Solved", "[outside, grad[index]]", "[grad[index].copy(), outside]", "[base.grad_fn, node]", "[node, base.grad_fn]"),
+    ("a write through a view", "Solved", "outside = grad.copy()", "outside = np.ones(len(grad))", "[outside,", "[outside * grad,"),
+    ("a write through a view", "Outside `index`", "outside[index] = 0", "outside[1:4] = 0"),
+    ("a write through a view", "Outside `index`", "grad[index]]", "outside[index]]"),
+    ("detach and data", "Solved", "detached = Tensor(t.values)", "detached = data(t)"),
+    ("detach and data", "Solved", "Tensor(t.values)", "Tensor(t.values[:], None)"),
+    ("detach and data", "keeps its history", "detached = Tensor(t.values)", "detached = t; t.grad_fn = None"),
+    ("like PyTorch", "Solved", CLIP, "t.write(t.values * (t.values > 0))"),
+    ("like PyTorch", "Solved", "grad * (y > 0)", "np.where(y == 0, 0.0, grad)"),
+    ("like PyTorch", "Where that is 0, it is 0", "y > 0", "y >= 0"),
+    ("like PyTorch", "passes as it is", "grad * (y", "abs(grad) * (y"),
+    ("like PyTorch", "values are wrong", "np.maximum", "np.minimum"),
 ]  # fmt: skip
 
 
 @pytest.mark.parametrize("row", EDITS, ids=lambda row: f"{row[0]}: {row[3]}")
 def test_other_answers_get_the_right_hint(row):
     step, hint, *edits = row
-    verdict = graded(edited(PRINTED[step][1], *edits), solved_up_to(step))
+    verdict = graded(edited(PRINTED[step][1], *edits), names := solved_up_to(step))
     assert hint in verdict.text
     assert verdict.good == (hint == "Solved")
+    for later in list(CHECKS)[list(CHECKS).index(step) + 1 :] if verdict.good else ():
+        assert graded(PRINTED[later][1], names).good, later
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_each_has_three_right_answers_and_three_wrong_ones(name):
+    assert 1 + count_of(EDITS, name, right=True) >= 3  # with the printed one
+    assert count_of(EDITS, name, right=False) >= 3

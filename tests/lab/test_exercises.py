@@ -1,9 +1,9 @@
-"""The exercises of lessons 00 to 09: each right answer passes, and each wrong one gets its hint."""
+"""The exercises of lessons 00 to 09 and 11: right answers pass, and wrong ones get their hint."""
 
 import pytest
 
 from fusedlab.lab.exercises.tasks import CHECKS
-from tests.lab.answers import edited, graded, printed_exercises
+from tests.lab.answers import count_of, edited, graded, printed_exercises, with_prints
 
 PRINTED = {name: pair for name, pair in printed_exercises() if name in CHECKS}
 
@@ -18,6 +18,12 @@ def test_the_draft_fails_and_the_printed_answer_passes(name):
     assert not draft.good
     assert ") raised" not in draft.text
     assert answer.good, answer.text
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_print_costs_nothing(name):
+    verdict = graded(with_prints(PRINTED[name][1]))
+    assert verdict.good, verdict.text
 
 
 FUSED = "relu_dropout(x, 0.25, inplace=True)"
@@ -50,7 +56,7 @@ EDITS = [
     ("transformer bytes", "weights are missing", " + weights", ""),
     ("transformer bytes", "one block", "blocks * (", "("),
     ("transformer bytes", "Each takes 4 bytes", " * 4", ""),
-    ("transformer bytes", "of what is held", "14 * unit", "10 * unit"),
+    ("transformer bytes", "20.1% too few", "14 * unit", "10 * unit"),
     ("transformer bytes", "no tensors", "    unit =", "    torch.ones(1) + 1; unit ="),
     ("lean block", "Solved", FUSED, "fusedlab.nn.ReLUDropout(0.25, inplace=True)(x)"),
     ("lean block", "Solved", FUSED, "fusedlab.functional.act_dropout(x, 'relu', 0.25, inplace=True)"),
@@ -155,7 +161,7 @@ EDITS = [
     ("count the bytes", "forward alone", BYTES, "2 * n * itemsize + n / 8"),
     ("count the bytes", "The mask is written once", " + 2 * n / 8", ""),
     ("count the bytes", "backward reads it", "2 * n / 8", "n / 8"),
-    ("count the bytes", "a bit an element, not a byte", " / 8", ""),
+    ("count the bytes", "a bit per element, not a byte", " / 8", ""),
     ("count the bytes", "For 1024 elements of 2 bytes", "* itemsize", "* 4"),
     ("count the bytes", "For 1024 elements of 2 bytes", BYTES, "66560"),
     ("count the bytes", "you count nan", BYTES, "float('nan')"),
@@ -168,6 +174,26 @@ EDITS = [
     ("carried state", "weights end up wrong", "optimizer.zero_grad()", "pass"),
     ("carried state", "weights end up wrong", "        optimizer.step()", "    optimizer.step()"),
     ("carried state", "Second backward", "hidden.detach()", "hidden"),
+    ("carried state", "weights end up wrong", "hidden.square()", "hidden.abs()"),
+    ("transformer bytes", "Solved", "blocks * (6 * unit + weights + 14 * unit)", "4 * blocks * batch * length * (20 * width + length)"),
+    ("transformer bytes", "weights of its own", "batch * length * length", "length * length"),
+    ("transformer bytes", "% too few", "14 * unit", "13 * unit"),
+    ("transformer bytes", "% too many", "14 * unit", "15 * unit"),
+    ("transformer bytes", "% too many", "length * length", "length * width"),
+    ("save less", "Write sigmoid(x) with y", SLOPE, "torch.expm1(-y)"),
+    ("save less", "Write sigmoid(x) with y", "grad * " + SLOPE, "(grad * -torch.expm1(-y)).clamp(min=0)"),
+    ("save less", "Write sigmoid(x) with y", "grad * ", "grad.abs() * "),
+    ("save less", "Write sigmoid(x) with y", "grad * ", "grad.clamp(-2, 2) * "),
+    ("save less", "`gradcheck` fails", "grad * ", "grad * grad / grad * "),
+    ("save less", "(On a transposed input.)", "F.softplus(x)", "F.softplus(x.view(-1)).view(x.shape)"),
+    ("save less", "(With a transposed gradient.)", "grad * ", "grad.view(-1).view(grad.shape) * "),
+    ("leaky dropout", "whatever its sign", "return grad *", "return grad.abs() *"),
+    ("leaky dropout", "whatever its sign", "return grad *", "return -grad *"),
+    ("leaky dropout", "whatever its sign", "return grad *", "return grad.relu() *"),
+    ("leaky dropout", "raised RuntimeError", DRAW, "torch.rand(128, 256)"),
+    ("leaky dropout", "drops about 0%", "x.mul_(torch.where(positive, 1.0, 0.1) * keep / (1 - p))", "x"),
+    ("clipped tanh", "the values are wrong", "-0.5, 0.5", "-0.5, 0.6"),
+    ("lean block", "A kept value must be", FUSED, FUSED + ".mul_(0.75)"),
 ]  # fmt: skip
 
 
@@ -177,3 +203,9 @@ def test_other_answers_get_the_right_hint(row):
     verdict = graded(edited(PRINTED[name][1], *edits))
     assert hint in verdict.text
     assert verdict.good == (hint == "Solved")
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_each_has_three_right_answers_and_three_wrong_ones(name):
+    assert 1 + count_of(EDITS, name, right=True) >= 3  # with the printed one
+    assert count_of(EDITS, name, right=False) >= 3

@@ -106,3 +106,73 @@ def test_bad_names_are_refused():
         lab.check("softplus")
     with pytest.raises(TypeError, match="name the exercise"):
         lab.check(print)
+
+
+def cube_with(derivative):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return derivative(grad, *ctx.saved_tensors)
+
+    return Cube.apply
+
+
+@pytest.mark.parametrize(
+    ("derivative", "hint"),
+    [
+        (lambda grad, x: grad * 3 * x**2, "Solved"),
+        (lambda grad, x: grad * 2 * x**2, "`Cube.backward` must return"),
+        (lambda grad, x: grad.abs() * 3 * x**2, "`Cube.backward` must return"),
+        (lambda grad, x: 3 * x**2, "`Cube.backward` must return"),
+        (lambda grad, x: grad.mul_(3 * x**2), "wrote into the incoming gradient"),
+        (lambda grad, x: grad * 3 * x.view(-1).view_as(x) ** 2, "(On a transposed input.)"),
+    ],
+)
+def test_same_function_on_a_custom_function(derivative, hint):
+    lab.check("a cube")(lambda answer: lab.same_function(answer, lambda x: x**3))
+    verdict = grade("a cube", cube_with(derivative))
+    assert hint in verdict.text
+    assert "detach" not in verdict.text
+
+
+def test_a_scalar_result_gets_gradients_of_both_signs():
+    lab.check("sum")(lambda answer: lab.same_function(answer, lambda x: (x**3).sum()))
+    for sign, is_right in ((torch.clone, True), (torch.abs, False)):
+        cube = cube_with(lambda grad, x, sign=sign: sign(grad) * 3 * x**2)
+        assert grade("sum", lambda x, cube=cube: cube(x).sum()).good is is_right
+
+
+def test_a_reference_that_is_no_true_derivative_needs_no_gradcheck():
+    rounded = cube_with(lambda grad, x: grad)
+    lab.check("straight through")(lambda answer: lab.same_function(answer, rounded))
+    assert grade("straight through", rounded).good
+
+
+def asserts(answer):
+    assert answer(2) == 5
+
+
+@pytest.mark.parametrize(
+    ("check", "answer", "is_the_checks"),
+    [
+        (lambda answer: lab.require(answer(2) == {}["four"], ""), lambda x: x * x, True),
+        (lambda answer: lab.same_function(answer, lambda x: x.cubed()), lambda x: x, True),
+        (lambda answer: lab.require(answer(torch.ones(2)) == 1, ""), lambda x: x, True),
+        (lambda answer: lab.require(answer(2), ""), lambda x: x.square(), False),
+        (lambda answer: lab.require(answer(2), ""), lambda: 4, False),
+        (lambda answer: lab.require(answer(torch.ones(2)), ""), torch.nn.Linear(3, 3), False),
+        (lambda answer: lab.same_function(answer, torch.exp), cube_with(lambda *_: 1 / 0), False),
+        (asserts, lambda x: x * x, False),
+    ],
+)
+def test_an_error_is_the_answers_or_the_checks(check, answer, is_the_checks):
+    lab.check("errors")(check)
+    verdict = grade("errors", answer)
+    assert verdict.good is (None if is_the_checks else False)
+    assert ("error is in the check" in verdict.text) == is_the_checks
+    assert "test_grading.py:" in verdict.text

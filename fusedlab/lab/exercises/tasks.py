@@ -1,4 +1,4 @@
-"""The checks of lessons 00 to 09. Each checks the rules that its task states, and no others."""
+"""The checks of lessons 00 to 09 and 11. Each checks just the rules that its task states."""
 
 import copy
 from collections.abc import Callable
@@ -6,37 +6,22 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedlab.functional import relu_dropout
-from fusedlab.lab.exercises.budget import transformer_bytes
-from fusedlab.lab.exercises.checking import (
-    Layer,
-    close,
-    leaves_input_alone,
-    require_close,
-    require_tensor,
-    same_function,
-    same_function_in_place,
-    without_faults,
-    works_in_place,
-    writable,
-)
-from fusedlab.lab.exercises.costs import calls_of, holds_at_most
-from fusedlab.lab.exercises.functions import (
-    SHAPE,
-    activation_then_dropout,
-    apply_of,
-    behaves_like_a_builtin,
-    draws_anew,
-    on_transposed_input,
-)
-from fusedlab.lab.exercises.grading import Check, require
+from fusedlab.lab.exercises import rules
+from fusedlab.lab.exercises.costs import calls_of, holds_at_most, ops_of
+from fusedlab.lab.exercises.grading import Check, Miss, require
+from fusedlab.lab.exercises.rules import LARGE, Layer, leaves_input_alone, same_function
+from fusedlab.memory.measure import measure
 from fusedlab.memory.traffic import bytes_moved
 
 Train = Callable[[nn.Module, Any, Tensor], object]
+
+_WITHIN = 0.02  # one tensor of a Transformer block is 5% of what it holds
 
 
 def skip_connection(answer: Layer) -> None:
@@ -45,31 +30,30 @@ def skip_connection(answer: Layer) -> None:
 
 
 def lean_block(answer: Layer) -> None:
-    without_faults(lambda: activation_then_dropout(answer, F.relu, 0.25, torch.randn(SHAPE)))
-    draws_anew(answer, 0.25)
+    inputs, incoming = torch.randn(LARGE), rules.incoming_for(LARGE)
+    rules.without_faults(
+        lambda: rules.activation_then_dropout(answer, F.relu, 0.25, inputs, incoming)
+    )
+    rules.draws_anew(answer, 0.25)
     holds_at_most(answer, 1, "One is enough.")
-    works_in_place(answer, torch.randn(SHAPE), "It makes a new tensor. Ask for in place.")
-    behaves_like_a_builtin(answer)
+    rules.behaves_like_a_builtin(rules.in_place(answer, "It makes a new tensor. Ask for in place."))
 
 
 def softplus(answer: Layer) -> None:
     same_function(answer, F.softplus)
     leaves_input_alone(answer)
-    calls = calls_of(answer, (16,))
-    has_log = calls.include("log") or calls.include("log1p")
-    is_ready_made = any(map(calls.include, ("softplus", "logaddexp", "log_sigmoid")))
-    require(
-        calls.include("exp") and has_log and not is_ready_made, "Build it from `exp` and `log`."
-    )
-    count = calls.new_sizes.count(16)
+    ops = ops_of(answer, (16,))
+    is_ready_made = ops & {"softplus", "logaddexp", "log_sigmoid", "logsumexp"}
+    is_built = "exp" in ops and ops & {"log", "log1p"} and not is_ready_made
+    require(is_built, "Build it from `exp` and `log`.")
+    count = sum(len(call.new_sizes) for call in calls_of(answer, (16,)))
     require(count <= 2, f"It is right, but makes {count} new tensors. One of the writes was safe.")
 
 
 def running_product(answer: Layer) -> None:
     same_function(answer, lambda x: x.cumprod(0), [(4, 2), (1, 2), (7, 3)])
-    calls = calls_of(answer, (4, 2))
-    for name in ("cumprod", "prod", "cumsum"):
-        require(not calls.include(name), f"Keep a loop that multiplies rows, with no `{name}`.")
+    for name in ops_of(answer, (4, 2)) & {"cumprod", "prod", "cumsum"}:
+        raise Miss(f"Keep a loop that multiplies rows, with no `{name}`.")
 
 
 def half_silu(answer: Layer) -> None:
@@ -77,15 +61,15 @@ def half_silu(answer: Layer) -> None:
         half = x.size(1) // 2
         return torch.cat([F.silu(x[:, :half]), x[:, half:]], dim=1)
 
-    same_function_in_place(answer, reference, [(2, 4), (2, 5, 3), (3, 8, 2, 2)])
+    rules.same_function_in_place(answer, reference, [(2, 4), (2, 5, 3), (3, 8, 2, 2)])
 
 
 def save_less(answer: Any) -> None:
-    layer = apply_of(answer)
+    layer = rules.apply_of(answer)
     hint = "Backward must give grad × sigmoid(x). Write sigmoid(x) with y."
     same_function(layer, F.softplus, wrong_gradient=hint)
     holds_at_most(layer, 0, "The output tells all, and the next layer holds it anyway.")
-    behaves_like_a_builtin(layer)
+    rules.behaves_like_a_builtin(layer)
 
 
 def clipped_tanh(answer: Layer) -> None:
@@ -94,30 +78,27 @@ def clipped_tanh(answer: Layer) -> None:
 
 
 def leaky_dropout(answer: Any) -> None:
-    apply, leaky = apply_of(answer), partial(F.leaky_relu, negative_slope=0.1)
+    apply, leaky = rules.apply_of(answer), partial(F.leaky_relu, negative_slope=0.1)
 
     def layer(p: float) -> Layer:
-        def declared(x: Tensor) -> Tensor:
-            y = apply(x, p)
-            require_tensor(y, x.shape)
-            require(y.data_ptr() == x.data_ptr(), "The output is new memory. Write into x.")
-            require(y is x, "Autograd does not know of the write. Call `ctx.mark_dirty(x)`.")
-            return y
+        return rules.in_place(lambda x: apply(x, p), "The output is new memory. Write into x.")
 
-        return declared
-
+    inputs, incoming = torch.randn(LARGE), rules.incoming_for(LARGE)
     for p in (0.25, 0.0, 0.6):
-        activation_then_dropout(layer(p), leaky, p, torch.randn(SHAPE))
-    on_transposed_input(partial(activation_then_dropout, layer(0.25), leaky, 0.25))
-    draws_anew(layer(0.25), 0.25)
-    behaves_like_a_builtin(layer(0.25), other=layer(0.6))
+        rules.activation_then_dropout(layer(p), leaky, p, inputs, incoming)
+        rules.draws_anew(layer(p), p)
+    check = partial(rules.activation_then_dropout, layer(0.25), leaky, 0.25)
+    rules.in_other_layouts(check, inputs, incoming)
+    for shape in ((32771,), (31, 33, 35)):
+        check(torch.randn(shape), rules.incoming_for(shape))
+    rules.behaves_like_a_builtin(layer(0.25), other=layer(0.6))
     holds_at_most(layer(0.25), 16, "Two bool masks take 16.")
 
 
 def count_the_bytes(answer: Callable[[int, int], Any]) -> None:
     seed = 16  # bytes that the task leaves out
     for count, dtype in ((4096, torch.float32), (1024, torch.bfloat16), (6400, torch.float64)):
-        _, x = writable(torch.ones(count, dtype=dtype))
+        _, x = rules.writable(torch.ones(count, dtype=dtype))
         operators = dict(bytes_moved(partial(_fused_step, x)))
         got, forward = answer(count, dtype.itemsize), operators["fusedlab::forward"]
         require(isinstance(got, (Real, Tensor)), "Return a number of bytes.")
@@ -125,7 +106,7 @@ def count_the_bytes(answer: Callable[[int, int], Any]) -> None:
             forward: "That is forward alone. Backward moves bytes too.",
             4 * x.nbytes: "Close. The mask is written once and read once as well.",
             4 * x.nbytes + count / 8: "Close. Forward writes the mask, and backward reads it.",
-            4 * x.nbytes + 2 * count: "Close. The mask is a bit an element, not a byte.",
+            4 * x.nbytes + 2 * count: "Close. The mask is a bit per element, not a byte.",
         }
         hint = next(
             (hint for near, hint in near_misses.items() if abs(got - near) <= seed),
@@ -145,7 +126,7 @@ def carried_state(answer: Train) -> None:
     def weights_after(train: Train) -> Tensor:
         cell = copy.deepcopy(first)
         optimizer = torch.optim.SGD(cell.parameters(), 0.05, momentum=0.5)
-        without_faults(lambda: train(cell, optimizer, chunks.clone()))
+        rules.without_faults(lambda: train(cell, optimizer, chunks.clone()))
         return nn.utils.parameters_to_vector(cell.parameters()).detach()
 
     def loop(carry: Layer, cell: nn.Module, optimizer: Any, chunks: Tensor) -> None:
@@ -158,14 +139,46 @@ def carried_state(answer: Train) -> None:
 
     got = weights_after(answer)
     require(
-        not close(got, weights_after(partial(loop, torch.zeros_like))),
+        not rules.close(got, weights_after(partial(loop, torch.zeros_like))),
         "It runs, but the cell now forgets everything between chunks. Keep the state's values.",
     )
-    require_close(
+    rules.require_close(
         got,
         weights_after(partial(loop, Tensor.detach)),
         "It runs, but the weights end up wrong. Take one step a chunk, on that chunk's gradient.",
     )
+
+
+def transformer_bytes(answer: Callable[..., Any]) -> None:
+    # No size is 1 and no two are equal, so that a factor cannot go missing or be swapped unseen.
+    sizes = [(2, 8, 64, 3), (5, 48, 32, 2), (3, 160, 24, 2)]  # batch, length, width, blocks
+    require(not bytes_moved(partial(answer, *sizes[0])), "Use arithmetic alone, with no tensors.")
+    counts = [answer(*each) for each in sizes]
+    require(all(isinstance(count, Real) for count in counts), "Return a number of bytes.")
+    got, (batch, length, _, blocks) = np.array(counts, float), np.array(sizes).T
+    right = np.array([measure(_transformer, torch.randn(s[:3]), s[3]).saved_bytes for s in sizes])
+    weights = 4 * blocks * batch * length**2
+    near_misses = {
+        "That counts numbers. Each takes 4 bytes.": right / 4,
+        "That is one block. Each block holds as much.": right / blocks,
+        "The attention weights are missing.": right - weights,
+        "Each sequence has attention weights of its own.": right - weights + weights / batch,
+    }
+    hints = [hint for hint, near in near_misses.items() if np.allclose(got, near, _WITHIN)]
+    for each, count, error in zip(sizes, got, got / right - 1, strict=True):
+        off = f"For {each} you count {count:,.0f} bytes, {abs(error):.1%} too "
+        off += f"{'many' if error > 0 else 'few'}. It must come within {_WITHIN:.0%}."
+        require(abs(error) <= _WITHIN, hints[0] if hints else off)
+
+
+def _transformer(x: Tensor, blocks: int) -> Tensor:
+    width = x.size(-1)
+    for _ in range(blocks):
+        q, k, v = nn.Linear(width, 3 * width)(nn.LayerNorm(width)(x)).chunk(3, dim=-1)
+        x = x + nn.Linear(width, width)((q @ k.mT / width**0.5).softmax(-1) @ v)
+        hidden = F.relu(nn.Linear(width, 4 * width)(nn.LayerNorm(width)(x)))
+        x = x + nn.Linear(4 * width, width)(F.dropout(hidden, 0.1))
+    return x
 
 
 CHECKS: dict[str, Check] = {
