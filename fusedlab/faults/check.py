@@ -15,9 +15,9 @@ from typing import Any
 from fusedlab.faults import causes
 from fusedlab.faults.causes import Cause, Evidence
 from fusedlab.faults.data import BlindSpot, Event, Finding, FindingKind
+from fusedlab.faults.graph_reader import GraphReader
 from fusedlab.faults.saves import VersionMismatch, mismatch_in
-from fusedlab.faults.snapshot import GraphReader
-from fusedlab.faults.trace import KeptBy, NodeRecord, SavedTensor, Trace, Write
+from fusedlab.faults.trace import KeptBy, NodeRecord, SaveRecord, Trace, Write
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Interceptor, Op
 
@@ -88,7 +88,7 @@ class Checker:
         )
         self.add(finding, error=error)
 
-    def write_from(self, save: SavedTensor, version: int) -> Write:
+    def write_from(self, save: SaveRecord, version: int) -> Write:
         """The write that moved the saved tensor's counter on from this version."""
         write = save.storage.write_from(version)
         if save.event.version == version:
@@ -98,7 +98,7 @@ class Checker:
         unseen = save.event._replace(op=Op.UNSEEN, place=None)
         return write or Write(unseen, between=(save.event.place, self.trace.backward_place))
 
-    def _save_that_failed(self, mismatch: VersionMismatch) -> SavedTensor | None:
+    def _save_that_failed(self, mismatch: VersionMismatch) -> SaveRecord | None:
         shape, version, expected = mismatch
         for record in self.latest:
             # A node that has finished may hold a later state of the same tensor.
@@ -124,7 +124,7 @@ class Checker:
 
     # Rule 3
 
-    def report_if_used(self, save: SavedTensor, write: Write) -> None:
+    def report_if_used(self, save: SaveRecord, write: Write) -> None:
         """The running node reads changed values, unless it skips the gradient that needs them."""
         if (node := internals.running_node()) is None:
             return
@@ -146,7 +146,7 @@ class Checker:
     def report(
         self,
         kind: FindingKind,
-        save: SavedTensor,
+        save: SaveRecord,
         write: Write,
         suspected: Cause | None = None,
         error: BaseException | None = None,

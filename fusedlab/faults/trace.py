@@ -1,7 +1,7 @@
 """The trace of one recording: its storages, saved tensors, writes, nodes and backward passes.
 
 1. A tensor and its views share one `StorageRecord`, which lives as long as their memory.
-2. A `SavedTensor` lives as long as its node. It holds no memory: only the version at the save, a
+2. A `SaveRecord` lives as long as its node. It holds no memory: only the version at the save, a
    checksum of the values, and an empty tensor that shares the version counter.
 3. A write that moves that counter sets `overwritten_by`. PyTorch will raise if the node runs.
 4. A write that changes the checksum, and that PyTorch will not notice, sets `changed_by`.
@@ -58,7 +58,7 @@ class Write:
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
-class SavedTensor:
+class SaveRecord:
     """A tensor that backward may read (rule 2)."""
 
     event: Event
@@ -77,7 +77,7 @@ class SavedTensor:
     last_checksum: int | None
     compared_at: int  # the last event after which `last_checksum` was known to hold
     aliases: tuple[Alias, ...] = ()
-    parts: list["SavedTensor"] = field(default_factory=list)  # if it is sparse, jagged or wrapped
+    parts: list["SaveRecord"] = field(default_factory=list)  # if it is sparse, jagged or wrapped
     is_readable: bool = True
     overwritten_by: Write | None = None
     changed_by: Write | None = None
@@ -118,24 +118,24 @@ class StorageRecord:
     writes: tuple[Write, ...] = ()
     # These three go by id, oldest first. A weak reference to a tensor would break swap_tensors.
     aliases: dict[int, tuple[Alias, ...]] = field(default_factory=dict)
-    saves: dict[int, "weakref.ref[SavedTensor]"] = field(default_factory=dict)
-    possible_saves: dict[int, "weakref.ref[SavedTensor]"] = field(default_factory=dict)
+    saves: dict[int, "weakref.ref[SaveRecord]"] = field(default_factory=dict)
+    possible_saves: dict[int, "weakref.ref[SaveRecord]"] = field(default_factory=dict)
 
-    def add(self, save: SavedTensor) -> None:
+    def add(self, save: SaveRecord) -> None:
         """A possible save is compared only if backward reads it, and not after each write."""
         table = self.possible_saves if save.kept_by is KeptBy.UNKNOWN else self.saves
         table[id(save)] = weakref.ref(save)
 
-    def remove(self, save: SavedTensor) -> None:
+    def remove(self, save: SaveRecord) -> None:
         self.saves.pop(id(save), None)
         self.possible_saves.pop(id(save), None)
 
-    def live_saves(self, limit: int | None = None) -> list[SavedTensor]:
+    def live_saves(self, limit: int | None = None) -> list[SaveRecord]:
         """The latest first."""
         references = list(islice(reversed(self.saves.values()), limit))
         return [save for reference in references if (save := reference())]
 
-    def saves_where(self, test: Callable[[SavedTensor], bool]) -> list[SavedTensor]:
+    def saves_where(self, test: Callable[[SaveRecord], bool]) -> list[SaveRecord]:
         """Test the latest saves, and the older ones only if the oldest of those passes.
 
         A loop over the rows of one tensor would take quadratic time otherwise. A save that is
@@ -147,7 +147,7 @@ class StorageRecord:
             found += filter(test, self.live_saves()[_LATEST_SAVES:])
         return found
 
-    def saves_of(self, tensor: Tensor) -> list[SavedTensor]:
+    def saves_of(self, tensor: Tensor) -> list[SaveRecord]:
         """Those that hold this very tensor, and not just its memory."""
         saves = (reference() for reference in [*self.saves.values(), *self.possible_saves.values()])
         held = (save for save in saves if save and save.kept_by is not KeptBy.HOOK)
@@ -209,10 +209,10 @@ class NodeRecord:
 
     name: str
     origin: NodeOrigin | None  # None if the recording did not see it made
-    saves: list[SavedTensor] = field(default_factory=list)
-    packed: Sequence[SavedTensor] = ()  # by saved-tensor hooks
-    operands: Sequence[SavedTensor] = ()  # of a node that does not show what it saved
-    forward_reads: Sequence[SavedTensor] = ()  # a custom Function's backward may read them again
+    saves: list[SaveRecord] = field(default_factory=list)
+    packed: Sequence[SaveRecord] = ()  # by saved-tensor hooks
+    operands: Sequence[SaveRecord] = ()  # of a node that does not show what it saved
+    forward_reads: Sequence[SaveRecord] = ()  # a custom Function's backward may read them again
     private: Sequence[PrivateSave] = ()
     detector_state: dict[object, Any] = field(default_factory=dict)
     blind_spot: BlindSpot | None = None  # to report if the node runs
@@ -247,7 +247,7 @@ class Trace:
         self.step_count = 0  # of all optimizers
         self.passes: list[BackwardPass] = []  # that are running, the outermost first
         self.last_run: dict[Place | None, int] = {}  # when each place last saved or ran backward
-        self.saves: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
+        self.saves: weakref.WeakSet[SaveRecord] = weakref.WeakSet()
         self.exported: weakref.WeakSet[StorageRecord] = weakref.WeakSet()  # and saved
         self.storage_numbers = count()
         self.origin_key, self.record_key = object(), object()  # in a node's metadata
@@ -277,7 +277,7 @@ class Trace:
     def record_of(self, node: Node | None) -> NodeRecord | None:
         return None if node is None else node.metadata.get(self.record_key)
 
-    def saves_of(self, node: Node) -> list[SavedTensor]:
+    def saves_of(self, node: Node) -> list[SaveRecord]:
         record = self.record_of(node)
         return [*record.saves, *record.packed] if record else []
 
@@ -307,7 +307,7 @@ class Trace:
         slot: str | None = None,
         kept_by: KeptBy = KeptBy.NODE,
         version: int | None = None,
-    ) -> SavedTensor:
+    ) -> SaveRecord:
         """`version` is needed only if the same call went on to write to the tensor."""
         storage = self.storage_of(tensor)
         version = internals.version(tensor) if version is None else version
@@ -343,7 +343,7 @@ class Trace:
         tensor: Tensor | None = None,
     ) -> None:
         aliases = () if tensor is None else storage.aliases_of(tensor)
-        overwritten = storage.saves_where(SavedTensor.will_raise) if storage.saves else []
+        overwritten = storage.saves_where(SaveRecord.will_raise) if storage.saves else []
         if overwritten or not any(alias.op == Op.DATA for alias in aliases):
             event = self.log(EventKind.WRITE, op, place, storage.number, storage.label, after)
         else:  # `.data` has a counter of its own
@@ -375,13 +375,13 @@ class Trace:
 
     def _follow(
         self, tensor: Tensor, event: Event, slot: str | None, kept_by: KeptBy
-    ) -> SavedTensor:
+    ) -> SaveRecord:
         storage, region = self.storage_of(tensor), region_of(tensor)
         memory = storage.memory()
         if region and memory is not None and is_shared_with_outside(memory):
             storage.is_exported = True
         total = self._checksum(storage, region)
-        save = SavedTensor(
+        save = SaveRecord(
             event,
             storage,
             kept_by,
@@ -415,7 +415,7 @@ class Trace:
         """Blame the write for each saved tensor in the storage whose values it has changed."""
         checksums: dict[Region | None, int | None] = {}
 
-        def compare(save: SavedTensor) -> bool:
+        def compare(save: SaveRecord) -> bool:
             if not may_overlap(write.region, save.region):
                 return False
             if save.region not in checksums:
@@ -429,14 +429,14 @@ class Trace:
 
         storage.saves_where(compare)
 
-    def change_in(self, save: SavedTensor) -> Write | None:
+    def change_in(self, save: SaveRecord) -> Write | None:
         """The first write to its values, if they now differ from those that were saved."""
         self.update(save)
         parts = (save, *save.parts)
         writes = (part.changed_by for part in parts if part.changed_by)
         return next(writes, None) if any(map(self._has_changed, parts)) else None
 
-    def update(self, save: SavedTensor) -> None:
+    def update(self, save: SaveRecord) -> None:
         """Blame a write for any change that was skipped, or that no call has shown."""
         if save.will_raise():
             write = save.overwritten_by or save.storage.write_from(save.event.version)
@@ -453,7 +453,7 @@ class Trace:
         """Code has run that may have written anywhere."""
         self._recent_checksums.clear()
 
-    def _has_changed(self, save: SavedTensor) -> bool:
+    def _has_changed(self, save: SaveRecord) -> bool:
         saved = save.saved_checksum
         return saved is not None and self._checksum(save.storage, save.region) not in (None, saved)
 
@@ -466,7 +466,7 @@ class Trace:
             del recent[next(older for older in recent if older != key)]
         return recent[key]
 
-    def _unseen_write(self, save: SavedTensor, until: Place | None) -> Write:
+    def _unseen_write(self, save: SaveRecord, until: Place | None) -> Write:
         storage = save.storage
         kind = EventKind.WRITE if save.has_new_version() else EventKind.UNCOUNTED_WRITE
         event = self.log(kind, Op.UNSEEN, None, storage.number, storage.label, save.version())

@@ -1,4 +1,4 @@
-"""Programs with a stale graph, each with the variables that carry it and some repaired twins."""
+"""Programs with a stale graph, each with the variables that carry it and some of its fixes."""
 
 from pathlib import Path
 
@@ -21,7 +21,7 @@ opt_d.step()
 (-score).backward()
 opt_g.step()
 """
-GAN_TWIN = """\
+GAN_FIXED = """\
 generator, critic = mlp(3, 2), mlp(2, 1)
 old = -critic(generator(x)).mean()
 through_old = torch.autograd.grad(old, [*generator.parameters()])
@@ -32,9 +32,9 @@ for weight, gradient in zip(generator.parameters(), THROUGH):
     weight.grad = gradient
 sgd(generator).step()
 """
-GAN_TWINS = {
-    "forward again": GAN_TWIN.replace("THROUGH", "through_new"),
-    "step last": GAN_TWIN.replace("THROUGH", "through_old"),
+GAN_FIXES = {
+    "forward again": GAN_FIXED.replace("THROUGH", "through_new"),
+    "step last": GAN_FIXED.replace("THROUGH", "through_old"),
 }
 UNDETACHED_FAKE = """\
 generator, critic = mlp(3, 2), mlp(2, 1)
@@ -68,7 +68,7 @@ for window in torch.randn(3, 4, 5, 3):
     memory[0].sum().backward(RETAIN)
     opt.step()
 """
-RNN_TWINS = {
+RNN_FIXES = {
     "detach": RNN.replace("RETAIN", "") + "    memory = memory[0].detach(), memory[1].detach()\n"
 }
 IN_A_MODULE = """\
@@ -169,7 +169,7 @@ loss = right(features).mean()
 loss.backward()
 opt_r.step()
 """
-FOOLS_A_JUDGE = SHARED_TRUNK.replace("sgd(trunk, right)", "sgd(trunk)")
+TRUNK_STEPS_ALONE = SHARED_TRUNK.replace("sgd(trunk, right)", "sgd(trunk)")
 IN_EACH_LAYER = """\
 class Leaky(nn.Linear):
     level = 0
@@ -366,26 +366,26 @@ critic_loss = (value - y).square().mean()
 opt_a.step()
 opt_c.step()
 """
-A2C_TWIN = A2C.format("actor", "critic").replace("* advantage", "* advantage.data")
+A2C_FIXED = A2C.format("actor", "critic").replace("* advantage", "* advantage.data")
 
 
 def case(name, *actions):
-    source, twin = (
+    source, fixed = (
         (Path(__file__).parent / "fix_cases" / f"{name}{end}.py").read_text()
         for end in ("", ".fixed")
     )
-    return source, dict.fromkeys(actions, twin)
+    return source, dict.fromkeys(actions, fixed)
 
 
-# Each has the carriers, the script, and the twins of some choices.
+# Each has the carriers, the script, and the fixes of some choices.
 STORIES = {
-    "GAN": (["score"], GAN.replace("FUSED", "False"), GAN_TWINS),
-    "fused GAN": (["score"], GAN.replace("FUSED", "True"), GAN_TWINS),
+    "GAN": (["score"], GAN.replace("FUSED", "False"), GAN_FIXES),
+    "fused GAN": (["score"], GAN.replace("FUSED", "True"), GAN_FIXES),
     "undetached fake": (
         ["fake"],
         UNDETACHED_FAKE,
         dict.fromkeys(
-            ["detach earlier", "forward again", "retain graph"], GAN_TWINS["forward again"]
+            ["detach earlier", "forward again", "retain graph"], GAN_FIXES["forward again"]
         ),
     ),
     "advantage": (
@@ -402,8 +402,8 @@ STORIES = {
     ),
     "a second step for the trunk alone": (
         ["features"],
-        FOOLS_A_JUDGE,
-        {"forward again": FOOLS_A_JUDGE.replace("right(features)", "right(trunk(x))")},
+        TRUNK_STEPS_ALONE,
+        {"forward again": TRUNK_STEPS_ALONE.replace("right(features)", "right(trunk(x))")},
     ),
     "a state in each layer": (
         ["net[0].level", "net[1].level"],
@@ -451,11 +451,11 @@ STORIES = {
             )
         },
     ),
-    "LSTM": (["memory"], RNN.replace("RETAIN", ""), RNN_TWINS),
+    "LSTM": (["memory"], RNN.replace("RETAIN", ""), RNN_FIXES),
     "retained LSTM": (
         ["memory"],
         RNN.replace("RETAIN", "retain_graph=True"),
-        RNN_TWINS,
+        RNN_FIXES,
     ),
     "state through a module": (
         ["carry"],
@@ -524,7 +524,7 @@ STORIES = {
     "fakes that are logged too": (
         ["fake"],
         UNDETACHED_FAKE.replace("generator(x)\n", "generator(x)\nprint(fake.std())\n"),
-        {"detach earlier": GAN_TWINS["forward again"]},
+        {"detach earlier": GAN_FIXES["forward again"]},
     ),
     "a bank that is written after backward": (
         ["z"],
@@ -547,19 +547,19 @@ STORIES = {
     "the actor's backward first": (
         ["critic_loss"],
         A2C.format("actor", "critic"),
-        {"detach earlier": A2C_TWIN},
+        {"detach earlier": A2C_FIXED},
     ),
     "the critic's backward first": (
         ["actor_loss"],
         A2C.format("critic", "actor"),
-        {"detach": A2C_TWIN},
+        {"detach": A2C_FIXED},
     ),
     "the critic's step between the backwards": (
         ["actor_loss"],
         A2C.format("critic", "actor")
         .replace("opt_c.step()\n", "")
         .replace("critic_loss.backward()", "critic_loss.backward(retain_graph=True)\nopt_c.step()"),
-        {"detach": A2C_TWIN},
+        {"detach": A2C_FIXED},
     ),
     "two losses, one optimizer": (
         ["critic_loss"],

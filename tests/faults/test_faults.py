@@ -88,7 +88,7 @@ def first_of_several_writes(device):
 
 
 @finds("overwritten")
-def two_spoiled_and_one_used(device):
+def two_overwritten_and_one_used(device):
     unused, used = hidden(device).exp(), hidden(device)
     y = used.exp()  # saves
     y.add_(1)  # writes

@@ -21,7 +21,7 @@ PROGRAMS = []
 
 
 def goes_wrong(outcome):
-    """The program takes `spoil`, and returns a gradient. The outcome is a cause or a blind spot."""
+    """The program takes `is_faulty`, and returns a gradient. The outcome is a cause or a blind spot."""
 
     def register(program):
         PROGRAMS.append(pytest.param(program, outcome, id=program.__name__))
@@ -39,33 +39,33 @@ def gradient(loss, x):
     return x.grad
 
 
-def mask_is_updated(spoil, reentrant):
+def mask_is_updated(is_faulty, reentrant):
     mask, x = torch.zeros(3), leaf()
     y = checkpoint(lambda x: (x + mask).softmax(-1), x, use_reentrant=reentrant)
-    if spoil:
+    if is_faulty:
         mask[1] = -9  # writes
     return gradient(y[:, 0], x)
 
 
-def loop_variable_moves_on(spoil, reentrant):
+def loop_variable_moves_on(is_faulty, reentrant):
     layers, x = [nn.Linear(3, 3) for _ in range(2)], leaf()
     y = x
     for layer in layers:
-        block = (lambda t: layer(t).tanh()) if spoil else nn.Sequential(layer, nn.Tanh())  # noqa: B023
+        block = (lambda t: layer(t).tanh()) if is_faulty else nn.Sequential(layer, nn.Tanh())  # noqa: B023
         y = checkpoint(block, y, use_reentrant=reentrant)
     return gradient(y, x)
 
 
-def dropout_rate_is_annealed(spoil, reentrant):
+def dropout_rate_is_annealed(is_faulty, reentrant):
     net, x = nn.Sequential(nn.Linear(3, 30), nn.Dropout(), nn.Tanh()), leaf()
     y = checkpoint(net, x, use_reentrant=reentrant)
-    net[1].p = 0.1 if spoil else 0.5
+    net[1].p = 0.1 if is_faulty else 0.5
     return gradient(y, x)
 
 
-def random_state_is_not_kept(spoil, reentrant):
+def random_state_is_not_kept(is_faulty, reentrant):
     x = leaf(30)
-    y = checkpoint(nn.Dropout(), x, use_reentrant=reentrant, preserve_rng_state=not spoil)
+    y = checkpoint(nn.Dropout(), x, use_reentrant=reentrant, preserve_rng_state=not is_faulty)
     return gradient(y, x)
 
 
@@ -82,17 +82,17 @@ PROGRAMS += [
 
 
 @goes_wrong("optimizer step")
-def fused_step_before_a_reentrant_checkpoint_runs_again(spoil):
+def fused_step_before_a_reentrant_checkpoint_runs_again(is_faulty):
     net, x = nn.Linear(3, 3), leaf()
     y = checkpoint(lambda x: net(x).tanh(), x, use_reentrant=True)
     net.weight.grad = torch.ones(3, 3)
-    if spoil:
+    if is_faulty:
         torch.optim.Adam(net.parameters(), lr=1e-6, fused=True).step()  # writes
     return gradient(y, x)
 
 
 @goes_wrong("read in backward")
-def function_reads_its_module_again(spoil):
+def function_reads_its_module_again(is_faulty):
     class Project(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, module):
@@ -106,13 +106,13 @@ def function_reads_its_module_again(spoil):
     module, x = nn.Module(), leaf()
     module.scale = torch.ones(3)
     y = Project.apply(x, module)
-    if spoil:
+    if is_faulty:
         module.scale.mul_(2)  # writes
     return gradient(y, x)
 
 
 @goes_wrong(BlindSpot.CHANGED_ARRAY)
-def function_keeps_a_numpy_array(spoil):
+def function_keeps_a_numpy_array(is_faulty):
     class Square(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -126,90 +126,90 @@ def function_keeps_a_numpy_array(spoil):
     x = leaf()
     hidden = x * 1
     y = Square.apply(hidden)
-    if spoil:
+    if is_faulty:
         hidden += 1
     return gradient(y, x)
 
 
 @goes_wrong("in-place method")
-def vjp_with_a_constant(spoil):
+def vjp_with_a_constant(is_faulty):
     scale = torch.ones(3)
     _, back = torch.func.vjp(lambda x: x * scale, torch.randn(3))
-    if spoil:
+    if is_faulty:
         scale.mul_(2)  # writes
     return back(torch.ones(3))[0]
 
 
 @goes_wrong(".data")
-def saved_under_vmap(spoil):
+def saved_under_vmap(is_faulty):
     x, scale = leaf(), torch.ones(3)
     y = torch.vmap(lambda row: row * scale)(x)
-    if spoil:
+    if is_faulty:
         scale.data.mul_(2)  # writes
     return gradient(y, x)
 
 
 @goes_wrong("in-place method")
-def edge_weights_of_a_sparse_matrix(spoil):
+def edge_weights_of_a_sparse_matrix(is_faulty):
     x, weights = leaf(), torch.ones(3)
     y = torch.sparse.mm(torch.sparse_coo_tensor(torch.arange(3).repeat(2, 1), weights), x)
-    if spoil:
+    if is_faulty:
         weights.mul_(2)  # writes
     return gradient(y, x)
 
 
 @goes_wrong("in-place method")
-def columns_of_a_csr_matrix(spoil):
+def columns_of_a_csr_matrix(is_faulty):
     x, columns = leaf(), torch.arange(3)
     y = torch.sparse_csr_tensor(torch.arange(4), columns, torch.ones(3), (3, 3)) @ x
-    if spoil:
+    if is_faulty:
         columns.zero_()  # writes
     return gradient(y, x)
 
 
 @goes_wrong(".data")
-def jagged(spoil):
+def jagged(is_faulty):
     x = leaf(5, 2)
     y = torch.nested.nested_tensor_from_jagged(x * 1, torch.tensor([0, 2, 5])).tanh()
     loss = y.values().sum()
-    if spoil:
+    if is_faulty:
         y.values().data.mul_(2)  # writes
     return gradient(loss, x)
 
 
 @goes_wrong(".data")
-def transposed_through_data(spoil):
+def transposed_through_data(is_faulty):
     x, factor = leaf(), torch.randn(3, 3)
     y = x * factor
-    if spoil:
+    if is_faulty:
         factor.data = factor.data.t()  # writes
     return gradient(y, x)
 
 
 @goes_wrong(".data")
-def an_early_row_of_many(spoil):
+def an_early_row_of_many(is_faulty):
     x, rows = leaf(3), torch.ones(100, 3)
     y = sum(x * rows[at] for at in range(100))
-    if spoil:
+    if is_faulty:
         rows.data[2].zero_()  # writes
     return gradient(y, x)
 
 
 @goes_wrong("outside PyTorch")
-def numpy_index_is_shuffled(spoil):
+def numpy_index_is_shuffled(is_faulty):
     x, order = leaf(), np.arange(3)
     y = x[order] * torch.arange(3.0)[:, None]
-    if spoil:
+    if is_faulty:
         order[:] = 0  # writes
     return gradient(y, x)
 
 
 @goes_wrong("unseen write")
-def hook_offloads_into_one_buffer(spoil):
+def hook_offloads_into_one_buffer(is_faulty):
     buffer, x = torch.empty(3, 3), leaf()
 
     def pack(tensor):
-        target = buffer if spoil else torch.empty(3, 3)
+        target = buffer if is_faulty else torch.empty(3, 3)
         return target.copy_(tensor.detach())  # writes
 
     with saved_tensors_hooks(pack, lambda packed: packed):
@@ -218,11 +218,11 @@ def hook_offloads_into_one_buffer(spoil):
 
 
 @goes_wrong(BlindSpot.HOOK_CHANGES)
-def hook_files_two_tensors_under_one_key(spoil):
+def hook_files_two_tensors_under_one_key(is_faulty):
     shelf, x = {}, leaf()
 
     def pack(tensor):
-        key = tensor.shape if spoil else len(shelf)
+        key = tensor.shape if is_faulty else len(shelf)
         shelf[key] = tensor.detach().clone()
         return key
 
@@ -248,42 +248,46 @@ class Halve(torch.autograd.Function):
 
 
 @goes_wrong("shared gradient")
-def backward_overwrites_a_residual_gradient(spoil):
+def backward_overwrites_a_residual_gradient(is_faulty):
     x = leaf()
-    return gradient((x * 1 + Halve.apply(x, spoil and "in place")).sin(), x)
+    return gradient((x * 1 + Halve.apply(x, is_faulty and "in place")).sin(), x)
 
 
 @goes_wrong("shared gradient")
-def kernel_overwrites_a_view_of_the_given_gradient(spoil):
+def kernel_overwrites_a_view_of_the_given_gradient(is_faulty):
     x = leaf()
-    (x.flatten() * 1 + Halve.apply(x, spoil and "by a kernel").flatten()).backward(torch.ones(9))
+    (x.flatten() * 1 + Halve.apply(x, is_faulty and "by a kernel").flatten()).backward(
+        torch.ones(9)
+    )
     return x.grad
 
 
 @goes_wrong("shared gradient")
-def hook_clips_a_shared_gradient(spoil):
+def hook_clips_a_shared_gradient(is_faulty):
     x = leaf()
     skip, branch = x * 1, x * 2
-    branch.register_hook(lambda dy: dy.clamp_(0, 0.1) if spoil else dy.clamp(0, 0.1))  # writes
+    branch.register_hook(lambda dy: dy.clamp_(0, 0.1) if is_faulty else dy.clamp(0, 0.1))  # writes
     return gradient((skip + branch).sin(), x)
 
 
 @goes_wrong(BlindSpot.PART_OF_A_GRADIENT)
-def backward_overwrites_a_slice_of_a_shared_gradient(spoil):
+def backward_overwrites_a_slice_of_a_shared_gradient(is_faulty):
     x = leaf()
     skip = torch.cat([x, x])
-    return gradient((skip + torch.cat([x, Halve.apply(x, spoil and "in place")])).sin(), x)
+    return gradient((skip + torch.cat([x, Halve.apply(x, is_faulty and "in place")])).sin(), x)
 
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("program", "outcome"), PROGRAMS)
-def test_a_wrong_gradient_is_reported_and_its_twin_is_clean(program, outcome):
+def test_a_wrong_gradient_is_reported_and_its_fix_is_clean(program, outcome):
     gradients, reports = [], []
-    for spoil in (False, True):
+    for is_faulty in (False, True):
         torch.manual_seed(0)
-        reports.append(fusedlab.explain(lambda spoil=spoil: gradients.append(program(spoil))))
-    twin, report = reports
-    assert (twin.error, twin.findings, twin.blind_spots) == (None, [], []), twin
+        reports.append(
+            fusedlab.explain(lambda is_faulty=is_faulty: gradients.append(program(is_faulty)))
+        )
+    fixed, report = reports
+    assert (fixed.error, fixed.findings, fixed.blind_spots) == (None, [], []), fixed
     assert report.error is None
     assert not torch.equal(*gradients)
     if isinstance(outcome, BlindSpot):

@@ -17,7 +17,7 @@ def explain(source, folder):
 
 @pytest.mark.parametrize("name", STORIES)
 def test_carriers_and_repairs(name, tmp_path):
-    carriers, source, twins = STORIES[name]
+    carriers, source, fixes = STORIES[name]
     report = explain(source, tmp_path)
     finding = report.findings[0]
     assert report.blind_spots == []
@@ -26,7 +26,7 @@ def test_carriers_and_repairs(name, tmp_path):
         assert any(word in carrier.made_at.source for word in re.findall("[a-z_]+", carrier.name))
     actions = [choice.action for choice in finding.choices]
     assert actions == sorted(actions)
-    assert set(twins) <= set(actions)
+    assert set(fixes) <= set(actions)
     assert all(choice.do in finding.fix for choice in finding.choices)
 
 

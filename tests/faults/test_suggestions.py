@@ -11,12 +11,12 @@ START = "import torch\ni = 2\ny = torch.ones(2, 2, requires_grad=True).exp()\nz 
 VALUES = ["i+1", "-i", "i if i else 1", "i*i", "i/3", "i**i", "i and 3", "(k := i)", "(\n i\n -1)"]
 
 
-def advice_for(tmp_path, write):
+def finding_for(tmp_path, write):
     (tmp_path / "s.py").write_text(f"{START}{write}\nz.backward()\n")
-    return fusedlab.explain(runpy.run_path, str(tmp_path / "s.py")).findings[0].fix
+    return fusedlab.explain(runpy.run_path, str(tmp_path / "s.py")).findings[0]
 
 
-def assert_same_and_mended(write, suggestion):
+def assert_same_and_fixed(write, suggestion):
     written, suggested = {}, {}
     exec(START + write, written)
     exec(f"{START}{suggestion}\nz.backward()", suggested)
@@ -28,20 +28,24 @@ def test_an_operator_spelled_out(tmp_path, operator):
     for at, value in enumerate(VALUES):
         (folder := tmp_path / str(at)).mkdir()
         write = f"y {operator} {value}"
-        assert_same_and_mended(write, advice_for(folder, write).split("`")[3])
+        assert_same_and_fixed(write, finding_for(folder, write).suggestion)
 
 
 @pytest.mark.parametrize("call", ["add_(i, alpha=3)", "clamp_(max=i)", "masked_fill_(y > 0, i)"])
 def test_a_method_out_of_place(tmp_path, call):
-    _, new, _, old, *_ = advice_for(tmp_path, f"y.{call}").split("`")
-    assert_same_and_mended(f"y.{call}", f"y = y.{call.replace(old, new)}")
+    finding = finding_for(tmp_path, f"y.{call}")
+    assert_same_and_fixed(
+        f"y.{call}", f"y = y.{call.replace(finding.written_by, finding.suggestion)}"
+    )
 
 
 def test_a_method_that_exists_only_in_place(tmp_path):
-    assert "Call it on a `.clone()`" in advice_for(tmp_path, "y.fill_diagonal_(0)")
-    assert_same_and_mended("y.fill_diagonal_(0)", "y = y.clone().fill_diagonal_(0)")
+    finding = finding_for(tmp_path, "y.fill_diagonal_(0)")
+    assert finding.suggestion is None
+    assert ".clone()" in finding.fix
+    assert_same_and_fixed("y.fill_diagonal_(0)", "y = y.clone().fill_diagonal_(0)")
 
 
 @pytest.mark.parametrize("write", ["t -= 1", "t.sub_(1)"])
 def test_a_helper_is_told_to_return_the_new_tensor(tmp_path, write):
-    assert "return the new one" in advice_for(tmp_path, f"def f(t):\n    {write}\nf(y)")
+    assert "return the new one" in finding_for(tmp_path, f"def f(t):\n    {write}\nf(y)").fix

@@ -69,6 +69,6 @@ def test_a_finding_carries_the_graph_around_its_node():
     graph = report.findings[0].graph
     assert [node.name[:3] for node in graph.nodes] == ["Tan", "Tan", "Tan", "Add", "Tan"]
     assert graph.left_out == 38
-    spoiled = graph.nodes[2].saves[0]
-    assert (spoiled.version, graph.storage(spoiled.storage).version) == (0, 1)
+    overwritten = graph.nodes[2].saves[0]
+    assert (overwritten.version, graph.storage(overwritten.storage).version) == (0, 1)
     assert "saved result at v0 ✗ overwritten" in report.to_html()

@@ -11,7 +11,7 @@ from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.observe import internals
 
 
-def spoil(write=lambda y: y.add_(1)):
+def is_faulty(write=lambda y: y.add_(1)):
     y = torch.ones(2, requires_grad=True).exp()
     write(y)
     y.sum().backward()
@@ -22,20 +22,20 @@ def test_watch_lets_the_error_through_with_a_note():
         pytest.raises(RuntimeError, match="modified by an inplace") as caught,
         fusedlab.watch() as report,
     ):
-        spoil()
+        is_faulty()
     assert report.error is caught.value
     assert report.verdict in caught.value.__notes__[0]
 
 
 def test_watch_logs_a_silent_finding(caplog):
     with caplog.at_level(logging.WARNING), fusedlab.watch():
-        spoil(lambda y: y.data.zero_())
+        is_faulty(lambda y: y.data.zero_())
     assert "Silently wrong" in caplog.text
 
 
 def test_recordings_nest():
     inner = []
-    outer = fusedlab.explain(lambda: inner.append(fusedlab.explain(spoil)))
+    outer = fusedlab.explain(lambda: inner.append(fusedlab.explain(is_faulty)))
     assert outer.verdict == inner[0].verdict
     assert outer.findings[0].kind == "overwritten"
 
@@ -65,7 +65,7 @@ def test_a_missing_private_api_is_never_called_clean(monkeypatch, owner, name, r
     monkeypatch.setattr(owner, name, replacement) if replacement else monkeypatch.delattr(
         owner, name
     )
-    report = fusedlab.explain(spoil, lambda y: None)
+    report = fusedlab.explain(is_faulty, lambda y: None)
     assert report.error is None
     assert report.verdict.startswith("Incomplete")
     assert "Could not see" in str(report)
@@ -73,7 +73,7 @@ def test_a_missing_private_api_is_never_called_clean(monkeypatch, owner, name, r
 
 def test_a_long_timeline_is_drawn_around_the_finding():
     def program():
-        spoil(lambda y: y.data.zero_())
+        is_faulty(lambda y: y.data.zero_())
         x = torch.ones(1)
         for _ in range(10_100):
             x += 1

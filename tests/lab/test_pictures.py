@@ -42,6 +42,8 @@ START = [
     "c, index = torch.tensor([2.0, 3.0]), torch.tensor([1, 0])",
     "v0 = w + 0",
 ]
+SEEDS = range(200)
+RAISES, WORKS, LUCKY, WRONG = ("error", False), ("right", True), ("right", None), ("wrong", False)
 FITS = 640  # at 88%, in a window of 1000 px with the sidebar open
 
 
@@ -93,11 +95,11 @@ def is_a_copy(tensor, lines_before):
     return any(repr(part.tolist()) == repr(tensor.tolist()) for part in parts)
 
 
-def test_saves_versions_copies_and_verdict_are_pytorchs(monkeypatch, seeds=range(200)):
+def test_saves_versions_copies_and_verdict_are_pytorchs(monkeypatch):
     monkeypatch.setattr(stepping, "MAX_NODES", 1000)
     monkeypatch.setattr("fusedlab.lab.outcomes.pictures_of", lambda report: [])
     verdicts, copies = set(), 0
-    for seed in seeds:
+    for seed in SEEDS:
         lines, made, held = random_program(seed), [], weakref.WeakSet()
 
         def pack(tensor, made=made, held=held):
@@ -145,23 +147,30 @@ def test_saves_versions_copies_and_verdict_are_pytorchs(monkeypatch, seeds=range
 
         got, right = gradient(lines), gradient(lines, torch.clone, lambda saved: saved)
         if got is None:
-            expected = {"Version error"}
+            expected = {RAISES}
         elif torch.allclose(got, right, 1e-5, 1e-6, equal_nan=True):
-            expected = {"Works", "Right by luck"}
+            expected = {WORKS, LUCKY}
         else:
-            expected = {"Silently wrong"}
-        verdicts.add(word := steps.verdict.text.partition(":")[0])
-        assert word in expected, lines
+            expected = {WRONG}
+        if got is not None:
+            last = steps.moments[-1].graph
+            drawn = last.storage(last.name("w.grad").storage)
+            assert repr((drawn.values.first, drawn.version)) == repr(
+                (tuple(got.flatten().tolist()), got._version)
+            ), lines
+        verdicts.add(verdict := (steps.kind, steps.verdict.good))
+        assert verdict in expected, lines
         in_a_panel = outcome(define(whole)).blocks[0]
         assert re.sub(r"cell\d+", "", in_a_panel.text) == re.sub(r"cell\d+", "", steps.verdict.text)
-    assert verdicts == {"Works", "Version error", "Silently wrong", "Right by luck"}
+    assert verdicts == {RAISES, WORKS, LUCKY, WRONG}
     assert copies >= 10
 
 
 def test_a_wrong_save_with_a_right_gradient_is_right_by_luck():
     body = X + "y = x.relu()\nloss = y.sum()\ny.data.mul_(2)\nloss.backward()"
-    for verdict in (stepped(body).verdict, outcome(define(body)).blocks[0]):
-        assert (verdict.good, verdict.text.partition(":")[0]) == (None, "Right by luck")
+    steps, panel = stepped(body), outcome(define(body))
+    assert (steps.kind, steps.verdict.good) == (panel.kind, panel.blocks[0].good) == LUCKY
+    assert "Right by luck" in steps.verdict.text
 
 
 def test_a_fault_that_no_snapshot_reaches_is_not_called_lucky():
@@ -202,6 +211,7 @@ def test_a_tensor_is_drawn_whole_in_its_own_shape_and_order():
     cells = sorted(["10", "20", "30", "40", "50", "60"], key=lambda text: (at[text].y, at[text].x))
     assert cells == ["10", "40", "20", "50", "30", "60"]
     assert len({at[text].y for text in cells}) == 3
+    assert graph.storage(graph.name("x").storage).values.shape == (2, 3)
 
 
 def test_a_stored_report_has_its_pictures_as_images():

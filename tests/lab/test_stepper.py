@@ -98,11 +98,11 @@ def test_edges_numbers_and_verdict_are_pytorchs(monkeypatch):
             snapshots = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t)
             assert repr(in_pytorch(lines, snapshots)[1:]) == repr((gradient, False)), lines
         else:
-            assert has_raised != run.verdict.text.startswith("Silently wrong"), lines
-        verdicts.append(run.verdict.text.partition(":")[0])
+            assert has_raised == (run.kind == "error"), lines
+        verdicts.append(run.kind)
         for before, now in itertools.pairwise([None, *run.moments]):
             assert narrate(now, before).endswith(".")
-    assert {"Works", "Version error", "Silently wrong"} <= set(verdicts)
+    assert set(verdicts) == {"right", "error", "wrong"}
 
 
 X = "x = torch.tensor([1.0, 2.0], requires_grad=True)\n"

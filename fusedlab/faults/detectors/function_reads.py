@@ -21,7 +21,7 @@ from fusedlab.faults.causes import Cause
 from fusedlab.faults.data import BlindSpot, FindingKind
 from fusedlab.faults.detectors.base import CallEffects, Detector
 from fusedlab.faults.detectors.hooks import report_other_rerun
-from fusedlab.faults.trace import KeptBy, NodeRecord, SavedTensor, StorageRecord
+from fusedlab.faults.trace import KeptBy, NodeRecord, SaveRecord, StorageRecord
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, tensors_in
 from fusedlab.observe.fingerprints import (
@@ -57,7 +57,7 @@ class FunctionReads(Detector):
     def start(self) -> None:
         self._forwards: dict[int, _RunningForward] = {}  # the outermost one on each thread
         self._record: NodeRecord | None = None  # of the node that is running
-        self._unread: dict[StorageRecord, list[SavedTensor]] = {}
+        self._unread: dict[StorageRecord, list[SaveRecord]] = {}
 
     def before(self, call: Call) -> None:
         if call.kind == "backward":
@@ -143,7 +143,7 @@ class FunctionReads(Detector):
         for tensor in effects.written:
             self._unread.pop(self.trace.storage_of(tensor), None)
 
-    def _check_read(self, save: SavedTensor, call: Call) -> None:
+    def _check_read(self, save: SaveRecord, call: Call) -> None:
         if (write := self.trace.change_in(save)) is None:
             return
         if call.name in EXPORTS:  # a kernel may read it, or only use it as a workspace

@@ -12,7 +12,7 @@ from fusedlab.faults.causes import Cause
 from fusedlab.faults.check import described
 from fusedlab.faults.data import BlindSpot, Finding, FindingKind
 from fusedlab.faults.detectors.base import Detector
-from fusedlab.faults.trace import KeptBy, NodeRecord, SavedTensor, StorageRecord
+from fusedlab.faults.trace import KeptBy, NodeRecord, SaveRecord, StorageRecord
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import COMPILED, Call, Op, tensors_in
 from fusedlab.observe.internals import Node, never_compiled
@@ -43,7 +43,7 @@ class GradientAccumulation(Detector):
 
 
 class _SharedGradient(NamedTuple):
-    save: SavedTensor  # as it was before the user's code got it
+    save: SaveRecord  # as it was before the user's code got it
     is_surely_shared: bool  # the others may hold other parts of its memory, as after `cat`
 
 

@@ -20,7 +20,7 @@ from fusedlab.faults.check import Checker
 from fusedlab.faults.data import BlindSpot, Finding, FindingKind
 from fusedlab.faults.detectors.base import Detector
 from fusedlab.faults.saves import NodeSave
-from fusedlab.faults.trace import KeptBy, NodeRecord, SavedTensor, StorageRecord, Write
+from fusedlab.faults.trace import KeptBy, NodeRecord, SaveRecord, StorageRecord, Write
 from fusedlab.observe import internals
 from fusedlab.observe.calls import Call, tensors_in
 from fusedlab.observe.fingerprints import checksum_of
@@ -36,8 +36,8 @@ _OP = "a saved-tensor hook"
 class HookedSave:
     """Travels with what a hook has packed."""
 
-    save: SavedTensor
-    copies: list[SavedTensor] = field(default_factory=list)  # the tensors that the hook made of it
+    save: SaveRecord
+    copies: list[SaveRecord] = field(default_factory=list)  # the tensors that the hook made of it
     is_cut_short: bool = False  # a checkpoint ends its second run by raising from the hook
 
 
@@ -50,7 +50,7 @@ class _SecondSave(NamedTuple):
 
 class HooksAndCheckpoints(Detector):
     def start(self) -> None:
-        self._checkpoint_inputs = weakref.WeakKeyDictionary[object, SavedTensor]()
+        self._checkpoint_inputs = weakref.WeakKeyDictionary[object, SaveRecord]()
         # A checkpoint drops the graph of its second run, so the saves of that run are kept here.
         self._second_saves: dict[int, _SecondSave] = {}  # by the storage's number
         self._sources: list[StorageRecord] = []
@@ -130,7 +130,7 @@ class HooksAndCheckpoints(Detector):
         write = self.checker.write_from(save, version)
         self.checker.report(FindingKind.OVERWRITTEN, save, write, error=error)
 
-    def _is_as_packed(self, save: SavedTensor, tensor: Tensor) -> bool:
+    def _is_as_packed(self, save: SaveRecord, tensor: Tensor) -> bool:
         """Rule 1."""
         parts = parts_of(tensor)
         if not save.is_readable or parts is None:
@@ -162,7 +162,7 @@ class HooksAndCheckpoints(Detector):
             else:
                 self.interceptor.cannot_see(BlindSpot.OTHER_RERUN)
 
-    def _write_to_a_source(self, save: SavedTensor, second: _SecondSave) -> Write | None:
+    def _write_to_a_source(self, save: SaveRecord, second: _SecondSave) -> Write | None:
         """What the second run writes as well, such as a counter, is not to blame."""
         began = self.trace.passes[0].event.number if self.trace.passes else 0
         writes = (
@@ -173,7 +173,7 @@ class HooksAndCheckpoints(Detector):
         )
         return next((write for write in writes if write.event.number > save.event.number), None)
 
-    def _may_be_statistics(self, save: SavedTensor, call: Call) -> bool:
+    def _may_be_statistics(self, save: SaveRecord, call: Call) -> bool:
         """A compiled region saves BatchNorm's new running statistics too, under no name."""
         if not call.is_compiled or save.storage in map(self.trace.storage_of, call.tensors):
             return False

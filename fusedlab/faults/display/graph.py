@@ -105,10 +105,17 @@ class _GraphPicture:
         if node.leaf and self._graph.name(f"{node.leaf}.grad"):  # it is among the storages
             return [f"adds into {node.leaf}.grad"]
         if node.leaf:
-            return _labelled(f"{node.leaf}.grad =", node.leaf_grad)
+            is_named = self._graph.name(node.leaf)
+            return _labelled(
+                f"{node.leaf}.grad =" if is_named else "a leaf's grad =", node.leaf_grad
+            )
         received, passed = self._flows.get(node.number, GradientFlow(()))
-        steps = [("gradient", each) for each in received] + [("→", each) for each in passed or ()]
-        lines = [line for label, values in steps if values for line in _labelled(label, values)]
+        lines = [
+            line
+            for label, gradients in (("gradient", received), ("→", passed or ()))
+            for at, values in enumerate(filter(None, gradients))
+            for line in _labelled("and" if at else label, values)
+        ]
         return [" ".join(lines)] if 0 < len(" ".join(lines)) <= _CHARACTERS else lines
 
     def _edges(self) -> None:
@@ -141,10 +148,12 @@ class _GraphPicture:
         """Its names stand on its right, or above it if the box is too wide for that."""
         add, old = self._drawing.add, self._before.storage(storage.number) or storage
         names = [name for name in self._graph.names if name.storage == storage.number]
-        heading = _heading(storage, old)
         texts = list(map(number_text, storage.values.first))
         cell = max(_DIGIT * max(map(len, texts), default=0) + 10, 30)
-        spots = _cell_spots(storage.values, cell)
+        spots, heading = _cell_spots(storage.values, cell), _heading(storage, old)
+        grid = len({y for _, y in spots}), len({x for x, _ in spots})
+        if len(shape := storage.values.shape) > 1 and grid != shape:
+            heading += f", size {list(shape)}"
         width = max([_DIGIT * len(heading) + 4, *(x + cell for x, _ in spots)]) + 10
         are_beside = _STORAGE_LEFT + width + 30 + max(map(_width_of, names), default=0) <= _WIDTH
         if not are_beside:
@@ -228,7 +237,9 @@ def _labelled(label: str, values: TensorValues | None) -> list[str]:
     lines = tensor_lines(*values, _CHARACTERS - 4) if values else ["None"]
     if len(lines) == 1 and len(label) + len(lines[0]) < _CHARACTERS:
         return [f"{label} {lines[0]}"]
-    return [label, *(f"  {line}" for line in lines)]
+    if len(label) <= len("and"):
+        return [f"{label} {lines[0]}", *(f"     {line}" for line in lines[1:])]
+    return [label, *(f"     {line}" for line in lines)]
 
 
 def _saved_text(saved: GraphSave) -> str:

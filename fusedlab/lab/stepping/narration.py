@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from fusedlab.faults.graph import Graph, GraphName, GraphNode, GraphSave, SaveState
-from fusedlab.lab.stepping.run import Moment
+from fusedlab.lab.stepping.run import GraphMoment
 
 _MAX_SAVERS = 3  # in one step. A model's forward has more, and they are only counted.
 _INVALID = {
@@ -12,7 +12,7 @@ _INVALID = {
 }
 
 
-def narrate(now: Moment, before: Moment | None) -> str:
+def narrate(now: GraphMoment, before: GraphMoment | None) -> str:
     if node := now.graph.node(now.running):
         return _of_node(node, now, before.graph if before else now.graph)
     if now.has_raised:
@@ -80,7 +80,7 @@ def _invalidated(graph: Graph, old: Graph) -> Iterator[str]:
                 yield f"{node.name} saved {_listed(graph, saves)}, and {outcome}."
 
 
-def _of_node(node: GraphNode, now: Moment, old: Graph) -> str:
+def _of_node(node: GraphNode, now: GraphMoment, old: Graph) -> str:
     is_freed = any(saved.state is SaveState.FREED for saved in node.saves)
     if now.has_raised:
         for saved in _tensors(node, SaveState.OVERWRITTEN):

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from fusedlab.faults.explain import Explanation, recording
 from fusedlab.faults.graph import GradientFlow, Graph
-from fusedlab.faults.snapshot import GraphReader, readable_values
+from fusedlab.faults.graph_reader import GraphReader, readable_values
 from fusedlab.lab.blocks import Block, Verdict, code
-from fusedlab.lab.outcomes import conclude
+from fusedlab.lab.outcomes import Kind, conclude
 from fusedlab.lab.results import details_of
 from fusedlab.lab.stepping.statements import Statements
 from fusedlab.observe import graph, internals
@@ -30,7 +30,7 @@ _MAX_ITEMS = 6  # of a list, or of a module's parameters
 
 
 @dataclass(frozen=True)
-class Moment:
+class GraphMoment:
     """After a statement, at the start of backward (no flows yet), or after the `running` node."""
 
     lines: range
@@ -42,7 +42,8 @@ class Moment:
 
 class Run(NamedTuple):
     lines: dict[int, str]
-    moments: list[Moment]
+    moments: list[GraphMoment]
+    kind: Kind
     verdict: Verdict
     details: list[Block]
 
@@ -50,9 +51,9 @@ class Run(NamedTuple):
 def run_in_steps(function: Callable[..., Any]) -> Run:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         follower, report = _record(function)
-    _, (verdict,) = conclude(report, partial(_record, function), checks=[])
+    kind, (verdict,) = conclude(report, partial(_record, function), checks=[])
     details = details_of(report) + [code(text) for text in [printed.getvalue()] if text]
-    return Run(follower.lines, follower.moments, verdict, details)
+    return Run(follower.lines, follower.moments, kind, verdict, details)
 
 
 def _record(function: Callable[..., Any]) -> tuple["_Follower", Explanation]:
@@ -79,7 +80,7 @@ class _Follower(Observer):
 
     def __init__(self, statements: Statements) -> None:
         self.interceptor = Interceptor(self)
-        self.lines, self.moments = dict(statements.lines), list[Moment]()
+        self.lines, self.moments = dict(statements.lines), list[GraphMoment]()
         self._statements, self._frame = statements, None
         self._returned: dict[str, Any] = {}
         self._added_line: int | None = None
@@ -104,7 +105,7 @@ class _Follower(Observer):
                     self.interceptor.tell(self._take, *lines[-1:] or [self._line()], True)
                 raise
         if not self.moments:
-            self.moments.append(Moment(range(0), Graph()))
+            self.moments.append(GraphMoment(range(0), Graph()))
 
     def variables(self) -> dict[str, Tensor]:
         frame: FrameType | None = self._frame
@@ -208,7 +209,7 @@ class _Follower(Observer):
         roots = [node for each in self._roots for node in each]
         every = graph.in_order(roots + graph.nodes_of(variables.values()))
         near = graph.nearest(every, self._running or next(reversed(every), None), MAX_NODES)
-        moment = Moment(
+        moment = GraphMoment(
             self._statements.around(line),
             self._reader.read(near, variables, len(every)),
             dict(self._flows) if self._roots else None,

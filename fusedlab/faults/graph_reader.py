@@ -19,7 +19,7 @@ from fusedlab.faults.graph import (
     TensorValues,
     values_of,
 )
-from fusedlab.faults.trace import KeptBy, PrivateSave, SavedTensor, Trace
+from fusedlab.faults.trace import KeptBy, PrivateSave, SaveRecord, Trace
 from fusedlab.observe import graph, internals
 from fusedlab.observe.internals import Node
 from fusedlab.observe.storages import StorageTable
@@ -130,7 +130,7 @@ class GraphReader:
             return replace(result, leaf=name, leaf_grad=readable_values(leaf.grad))
         return result
 
-    def _traced(self, save: SavedTensor) -> GraphSave:
+    def _traced(self, save: SaveRecord) -> GraphSave:
         slot, memory = save.slot or "", save.storage.memory()
         state = SaveState.CHANGED if save.changed_by else SaveState.HELD
         if save.will_raise():
@@ -163,8 +163,12 @@ class GraphReader:
         return GraphSave(save.slot, SaveState.HELD, number, save.version)
 
     def _storage_of(self, tensor: Tensor) -> GraphStorage:
-        base = internals.base_of(tensor)
-        return self._storage(tensor.untyped_storage(), base, base.shape, base.stride())
+        base = internals.base_of(tensor)  # often a temporary, as in `arange(6).view(2, 3)`
+        is_whole = tensor.dtype == base.dtype and _covers(
+            tensor.shape, tensor.stride(), base.numel()
+        )
+        like = tensor if is_whole else base
+        return self._storage(tensor.untyped_storage(), like, like.shape, like.stride())
 
     def _storage(
         self, memory: UntypedStorage, like: Tensor, shape: Sequence[int], strides: Sequence[int]
