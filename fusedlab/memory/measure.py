@@ -17,6 +17,7 @@ from fusedlab.memory.data import Usage
 from fusedlab.memory.picture import draw_memory
 from fusedlab.memory.recorder import MemoryRecorder
 from fusedlab.memory.trace import MemoryTrace, real_address
+from fusedlab.observe.internals import naming_what_is_missing
 from fusedlab.observe.patches import observing
 
 if TYPE_CHECKING:
@@ -109,9 +110,10 @@ def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryRe
     """
     run = _bound(fn, args, kwargs)
     recorder = MemoryRecorder(sys._getframe(), MemoryTrace(profiler.mark, real_address))
-    with profiler.profiling() as events, observing(recorder.interceptor), recorder.recording():
-        run()
-    device, log = profiler.read(events)
+    with naming_what_is_missing("measure"):
+        with profiler.profiling() as events, observing(recorder.interceptor), recorder.recording():
+            run()
+        device, log = profiler.read(events)
     return MemoryReport(**vars(recorder.usage(log, device, estimated=False)))
 
 
@@ -189,9 +191,10 @@ def compare(reports: Mapping[str, MemoryReport]) -> Comparison:
 
 
 def _estimate(run: Callable[[], object], root: FrameType, like_cuda: bool) -> MemoryReport:
-    from fusedlab.memory.fake import run_fake
+    with naming_what_is_missing("estimate"):
+        from fusedlab.memory.fake import run_fake
 
-    return MemoryReport(**vars(run_fake(run, root, like_cuda)))
+        return MemoryReport(**vars(run_fake(run, root, like_cuda)))
 
 
 def _bound(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object]:

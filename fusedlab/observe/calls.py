@@ -138,6 +138,9 @@ waiting = _Waiting()
 class RecomputeMode(TorchFunctionMode):
     """A mode that changes what is saved, and not what is computed. Interceptors go beneath it."""
 
+    def before_unseen_code(self, tensors: list[Tensor]) -> None:
+        """A custom Function or TorchScript gets these, and may hand them to C++ code."""
+
 
 class Interceptor(TorchFunctionMode):
     """The mode for one observer."""

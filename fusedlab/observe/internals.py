@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -16,7 +16,24 @@ Node = Any  # torch.autograd.graph.Node describes too little of the real classes
 F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C
 _SLOT_PREFIX = "_raw_saved_"
-MODULE_CALL = nn.Module._call_impl.__code__
+MODULE_CALL = getattr(nn.Module, "_call_impl", nn.Module.__call__).__code__
+
+
+@contextmanager
+def naming_what_is_missing(tool: str) -> Iterator[None]:
+    """Any release may drop a private name. Then say that the fault is not in the user's code."""
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        *_, asker = (frame for frame in frames if frame.f_code.co_name != "__getattr__")
+        is_ours = asker.f_globals.get("__name__", "").startswith("fusedlab.")
+        if not (is_ours and "torch" in str(error)):
+            raise
+        raise RuntimeError(
+            f"fusedlab.{tool} needs a private part of PyTorch that {torch.__version__} lacks: "
+            f"{error}. Upgrade fusedlab, or install an older PyTorch."
+        ) from error
 
 
 def shows_saved_tensors() -> bool:

@@ -75,10 +75,24 @@ def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 @never_compiled(nor_callees=False)
 def apply_function(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     apply = original.__get__(None, cls)
+    _tell_recompute_modes(args, kwargs)
     if not (watchers := watching()) and internals.is_compiled_graph(cls):
         # From PyTorch 2.16 on, a compiled graph runs with all modes off the stack.
         watchers = [each for each in active_interceptors() if each.follows_this_thread()]
     return _run_observed(watchers, f"{cls.__name__}.apply", "function", apply, args, kwargs)
+
+
+@never_compiled(nor_callees=False)
+def run_script(original: Original, *args: Any, **kwargs: Any) -> Any:
+    _tell_recompute_modes(args, kwargs)
+    return as_one_op("TorchScript", original, *args, **kwargs)
+
+
+@never_compiled(nor_callees=True)
+def _tell_recompute_modes(args: Any, kwargs: Any) -> None:
+    for mode in internals.mode_stack():
+        if isinstance(mode, RecomputeMode):
+            mode.before_unseen_code(tensors_in((*args, *kwargs.values())))
 
 
 @never_compiled(nor_callees=True)
@@ -188,32 +202,31 @@ _FUNCTION, _C = "torch.autograd.function", "torch:_C._autograd"
 _as_op = partial(partial, as_one_op)
 # Each row: the owner, its attribute, the wrapper, and what goes unseen if the attribute is missing.
 Row = tuple[str, str, Callable[..., Any], str | None]
-PATCHES: list[Row] = [
+_FOR_OBSERVERS: list[Row] = [
     ("torch.autograd", "_engine_run_backward", run_backward, "backward passes"),
-    (f"{_FUNCTION}:_SingleLevelFunction", "apply", apply_function, "custom Functions"),
     (f"{_FUNCTION}:FunctionCtx", "mark_dirty", mark_dirty, "custom Functions"),
     (_C, "_push_saved_tensors_default_hooks", push_hooks, "saved-tensor hooks"),
     # Where this one is missing, a custom Function keeps a checkpoint's inputs.
     ("torch.utils.checkpoint", "_make_saved_tensor", keep_checkpoint_input, None),
     ("torch.distributed", "_broadcast_coalesced", _as_op(Op.BROADCAST), None),
     (_C, "_unsafe_set_version_counter", _as_op(Op.RESET), None),
-    ("torch:ScriptFunction", "__call__", _as_op("TorchScript"), "TorchScript"),
-    ("torch:ScriptMethod", "__call__", _as_op("TorchScript"), "TorchScript"),
     ("threading:Thread", "start", start_thread, "other threads"),
     ("multiprocessing.process:BaseProcess", "start", start_process, "other processes"),
     ("subprocess:Popen", "__init__", start_program, "other processes"),
 ]
+_FOR_EVERY_MODE: list[Row] = [
+    (f"{_FUNCTION}:_SingleLevelFunction", "apply", apply_function, "custom Functions"),
+    ("torch:ScriptFunction", "__call__", run_script, "TorchScript"),
+    ("torch:ScriptMethod", "__call__", run_script, "TorchScript"),
+    ("torch.nn:TransformerEncoder", "forward", keep_fast_path, None),
+    ("torch.nn:TransformerEncoderLayer", "forward", keep_fast_path, None),
+    ("torch.nn:MultiheadAttention", "forward", keep_fast_path, None),
+]
 # From PyTorch 2.14 on, `Function.apply` is C code, which does not pass through its base class.
 if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
-    PATCHES += [
-        ("torch.autograd:Function", "apply", apply_function, "custom Functions"),
-        (f"{_FUNCTION}:BackwardCFunction", "__init__", make_ctx, None),
-    ]
-
-_FAST_PATHS: list[Row] = [
-    (f"torch.nn:{layer}", "forward", keep_fast_path, None)
-    for layer in ("TransformerEncoder", "TransformerEncoderLayer", "MultiheadAttention")
-]
+    _FOR_EVERY_MODE += [("torch.autograd:Function", "apply", apply_function, "custom Functions")]
+    _FOR_OBSERVERS += [(f"{_FUNCTION}:BackwardCFunction", "__init__", make_ctx, None)]
+PATCHES = [*_FOR_OBSERVERS, *_FOR_EVERY_MODE]
 
 
 class Patches:
@@ -253,15 +266,15 @@ class Patches:
             setattr(owner, name, _wrapped(original, wrapper, is_classmethod=name == "apply"))
 
 
-_for_observers, fast_paths_kept = Patches(PATCHES), Patches(_FAST_PATHS)
+_for_observers, for_every_mode = Patches(_FOR_OBSERVERS), Patches(_FOR_EVERY_MODE)
 
 
 @interrupt_safe
 def observing(interceptor: Interceptor) -> Iterator[None]:
     """Show the interceptor what this thread does, and what the threads that it starts do."""
-    with _for_observers, fast_paths_kept:
+    with _for_observers, for_every_mode:
         try:
-            for what in _for_observers.unseen:
+            for what in (*_for_observers.unseen, *for_every_mode.unseen):
                 interceptor.cannot_see(what)
             internals.swap_mode_stack(lambda modes: _with(interceptor, modes))
             yield

@@ -183,7 +183,10 @@ def sandbox(copies: CopyingInterceptor) -> Iterator[None]:
 
 
 def _keep_random_streams(stack: ExitStack) -> None:
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    stack.enter_context(torch.random.fork_rng(gpus))
+    # Asking for a generator's state would start an accelerator that the program has not used.
+    module: Any = torch.get_device_module()
+    is_started = getattr(module, "is_initialized", module.is_available)()
+    has_own = is_started and hasattr(module, "get_rng_state")
+    stack.enter_context(torch.random.fork_rng(range(module.device_count()) if has_own else ()))
     stack.callback(random.setstate, random.getstate())
     stack.callback(np.random.set_state, np.random.get_state())

@@ -82,6 +82,9 @@ def watch_for_writes(tensor: Tensor) -> bool:
 
     PyTorch takes the mark off when anyone asks for a writable pointer: an op on any thread, NumPy,
     DLPack or a C++ extension. The lazy clone is dropped at once, so nothing is ever copied.
+
+    PyTorch refuses to take the mark off inside a parallel loop. So call `stop_watching` before any
+    code that is known to use the tensor.
     """
     try:
         with internals.no_dispatch_modes():

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
 from fusedlab.observe import internals
 
@@ -24,7 +23,7 @@ def is_plain(tensor: Tensor) -> bool:
         if type(tensor) in (Tensor, torch.nn.Parameter):
             is_dense = internals.has_values(tensor)
         else:
-            is_dense = type(tensor) is FakeTensor and tensor.layout is torch.strided
+            is_dense = type(tensor).__name__ == "FakeTensor" and tensor.layout is torch.strided
         is_odd = tensor.is_inference() or tensor.is_conj() or tensor.is_neg()
         answer = _plain_kinds[kind] = is_dense and not is_odd
     return answer

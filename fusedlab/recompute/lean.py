@@ -9,7 +9,7 @@ import torch
 from fusedlab.observe import internals, interrupts, saved_hooks
 from fusedlab.observe.calls import RecomputeMode, needs_plain_saves
 from fusedlab.observe.objects import tensors_in
-from fusedlab.observe.patches import fast_paths_kept
+from fusedlab.observe.patches import for_every_mode
 from fusedlab.recompute.internals import body_of
 from fusedlab.recompute.report import LeanReport
 from fusedlab.recompute.rules import CallKind, classify
@@ -54,10 +54,17 @@ class _Idle:
 @interrupts.interrupt_safe
 def _lean() -> Iterator[LeanReport]:
     mode = LeanMode()
-    with fast_paths_kept:
+    with internals.naming_what_is_missing("lean"), for_every_mode:
         internals.swap_mode_stack(lambda modes: [*modes, mode])
         try:
             yield mode.report
+        except RuntimeError as error:
+            if "Materializing a storage in the loop" in str(error):  # see `watch_for_writes`
+                error.add_note(
+                    "lean watches this tensor for writes, so C++ code has to take its pointer "
+                    "before a parallel loop. Or call `tensor.data_ptr()` before that code."
+                )
+            raise
         finally:
             internals.swap_mode_stack(lambda modes: [each for each in modes if each is not mode])
             mode.finish()
@@ -141,6 +148,10 @@ class LeanMode(RecomputeMode):
             self._tracker.invalidate(tensors)
             return None
         return tensors
+
+    def before_unseen_code(self, tensors: list[torch.Tensor]) -> None:
+        with internals.no_function_modes():
+            self._tracker.invalidate(tensors)
 
     @internals.never_compiled(nor_callees=True)
     def finish(self) -> None:

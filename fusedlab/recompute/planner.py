@@ -75,7 +75,7 @@ class StorageState:
             self.is_valid, self.row.kept_because = False, KeptBecause.WRITTEN
 
     def is_in_use(self) -> bool:
-        """Whether it is valid, and more than its users can reach it. If not, `is_valid` is final."""
+        """Whether it is valid and the program can still reach it. If not, `is_valid` is final."""
         if not self.is_valid:
             return False
         storage = self.storage()

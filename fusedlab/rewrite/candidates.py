@@ -51,6 +51,7 @@ class ModuleCall(NamedTuple):
     elements: int
     bytes: int
     on_cuda: bool
+    lacks_kernel: bool  # then a fused module runs PyTorch's own op
     # Who saves the input's storage, and the output's. None stands for any other op.
     input_savers: set[Candidate | None]
     output_savers: set[Candidate | None]

@@ -15,6 +15,7 @@ from torch import nn
 
 from fusedlab.draw.html import prose_html
 from fusedlab.draw.tables import Rows, html_table, size, text_table
+from fusedlab.observe.internals import naming_what_is_missing
 from fusedlab.rewrite import forwards
 from fusedlab.rewrite.candidates import Candidate, find_candidates, flow_from_order, is_sequential
 from fusedlab.rewrite.plan import Pair, Skip, make_plan
@@ -125,7 +126,8 @@ def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
         raise TypeError("fuse the model before you compile it or wrap it for parallel training")
     candidates = find_candidates(model)
     if args or kwargs:
-        flow = flow_from_run(model, candidates, (args, kwargs))
+        with naming_what_is_missing("fuse"):
+            flow = flow_from_run(model, candidates, (args, kwargs))
     elif is_sequential(model):
         flow = flow_from_order(model, candidates)
     else:

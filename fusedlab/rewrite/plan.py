@@ -97,7 +97,7 @@ def _gain(candidate: Candidate, flow: DataFlow) -> int:
         can_gain = needs_one_bit(candidate.module)
     if not can_gain or flow.calls is None:
         return int(can_gain)
-    calls = flow.calls[candidate]
+    calls = [call for call in flow.calls[candidate] if not call.lacks_kernel]
     return sum(_saved_by_stock(candidate, call) - bytes_for_bits(call.elements) for call in calls)
 
 
@@ -120,6 +120,8 @@ def _saves_output(activation: Candidate) -> bool:
 def _why_nothing(dropout: Candidate, flow: DataFlow) -> str:
     if flow.calls is not None and not flow.calls[dropout]:
         return "no gradient flows through it"
+    if flow.calls is not None and all(call.lacks_kernel for call in flow.calls[dropout]):
+        return "fusedlab has no kernel for this device"
     if isinstance(dropout.module, torch.nn.Dropout):
         return f"a dropout with p={dropout.module.p:g} holds no mask"
     return "a mask of whole channels is small already, and the activation's tensor has to stay"

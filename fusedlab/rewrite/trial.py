@@ -20,6 +20,7 @@ from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Observer, tensors_in
 from fusedlab.observe.sandbox import CopyingInterceptor, sandbox
 from fusedlab.ops.activations import ACTIVATIONS
+from fusedlab.ops.backends import lacks_kernel
 from fusedlab.rewrite.candidates import Candidate, CandidatePair, DataFlow, ModuleCall
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
@@ -129,7 +130,7 @@ class _FlowObserver(Observer):
         if target := self._info(output):
             target.activation = None if candidate.is_dropout else candidate
             if output.requires_grad and not output.is_nested:
-                sizes = (output.numel(), output.nbytes, output.is_cuda)
+                sizes = (output.numel(), output.nbytes, output.is_cuda, lacks_kernel(output))
                 savers = (source.savers if source else set(), target.savers)
                 self.calls[candidate].append(ModuleCall(*sizes, *savers))
         return output

@@ -20,7 +20,8 @@ def run(model, forward, block):
         output = forward(model)
     (output.float() * torch.randn(output.shape, device=output.device)).sum().backward()
     gradients = {name: each.grad for name, each in model.named_parameters()}
-    return (output, gradients, dict(model.named_buffers()), torch.get_rng_state()), report
+    next_draws = [torch.rand(4, device=each) for each in ("cpu", output.device)]
+    return (output, gradients, dict(model.named_buffers()), next_draws), report
 
 
 def assert_exact(model, forward):
