@@ -18,6 +18,7 @@ lab: .venv/has-lab
 # Two workers share the cores, so their idle threads must sleep instead of spinning.
 test: .venv/has-test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal tests
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --stand-in tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --nbval notebooks
 
 notebooks: .venv/has-test

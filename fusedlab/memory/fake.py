@@ -5,11 +5,15 @@
 3. Files stay as they are (`observe/files.py`), and no fake tensor stays behind (`fake_cleanup.py`).
 """
 
+import io
+import os
+import sqlite3
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, NoReturn
@@ -24,11 +28,11 @@ from torch.utils._python_dispatch import (
 )
 
 from fusedlab.memory.data import Usage
-from fusedlab.memory.fake_cleanup import has_fake, leaving_no_fakes
+from fusedlab.memory.fake_cleanup import has_fake, leaving_no_fakes, within_reach
 from fusedlab.memory.recorder import MemoryRecorder
 from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace
 from fusedlab.observe import internals
-from fusedlab.observe.calls import Call, Interceptor
+from fusedlab.observe.calls import Call, Interceptor, watching
 from fusedlab.observe.files import Overlay
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.objects import tensors_in
@@ -48,9 +52,11 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     trace = MemoryTrace(log.append, lambda tensor: id(internals.storage_of(tensor)))
     recorder = _FakeRecorder(root, trace, like_cuda)
     counter = _StorageCounter(recorder, log)
+    reached = within_reach(run)
     try:
         with (
-            leaving_no_fakes(run, lambda: bool(counter.alive.values())),
+            leaving_no_fakes(reached, lambda: bool(counter.alive.values())),
+            _read_only([each for each in reached if issubclass(type(each), sqlite3.Connection)]),
             _faking(recorder, counter),
         ):
             _run_with_note(run)
@@ -128,15 +134,33 @@ def _keeping_files(interceptor: Interceptor) -> Iterator[None]:
                     thread.join(max(deadline - time.monotonic(), 0))
 
 
+@interrupt_safe
+def _read_only(databases: list[sqlite3.Connection]) -> Iterator[None]:
+    """A connection that is open already cannot be redirected to a copy."""
+    with ExitStack() as stack:
+        for database in databases:
+            with suppress(sqlite3.ProgrammingError):  # it is closed, or belongs to another thread
+                (cursor := database.cursor()).row_factory = None
+                (before,) = cursor.execute("pragma query_only").fetchone()
+                stack.push(suppress(sqlite3.ProgrammingError))
+                stack.callback(cursor.execute, f"pragma query_only = {before}")
+                cursor.execute("pragma query_only = 1")
+        yield
+
+
 def _imports_running() -> int:
     frames = traceback.walk_stack(sys._getframe())
     return sum(frame.f_code.co_name == "_find_and_load" for frame, _ in frames)
 
 
-def _save_no_fakes(original: Callable[..., None], obj: object, *args: Any, **kwargs: Any) -> None:
-    """For a thread pool that is older than the run, whose files are not redirected."""
-    if _get_current_dispatch_mode_stack() or not has_fake(obj, limit=10_000):
-        original(obj, *args, **kwargs)
+def _save(original: Callable[..., None], obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+    """Fake tensors cannot be pickled, so the run's own copy of the file gets a note instead."""
+    if any(isinstance(each.observer, _FakeRecorder) for each in watching()):
+        if not isinstance(f, (str, os.PathLike, io.BufferedWriter)):  # it may go anywhere
+            _refuse_values("torch.save")
+        original("fusedlab.estimate has no values to save", f, *args, **kwargs)
+    elif not has_fake(obj, limit=10_000):  # an older thread's files are not redirected
+        original(obj, f, *args, **kwargs)
 
 
 def _is_real(tensor: Tensor) -> bool:
@@ -158,7 +182,7 @@ def _swap_fakes(original: Callable[..., None], one: Tensor, other: Tensor) -> No
 
 
 _patches = Patches(
-    [("torch.utils", "swap_tensors", _swap_fakes, None), ("torch", "save", _save_no_fakes, None)]
+    [("torch.utils", "swap_tensors", _swap_fakes, None), ("torch", "save", _save, None)]
 )
 
 

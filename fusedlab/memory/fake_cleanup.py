@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fusedlab.observe.interrupts import interrupt_safe
@@ -26,9 +27,14 @@ _MISSING = object()
 _CACHE = type(functools.cache(len))
 
 
+def within_reach(run: Callable[[], object]) -> list[Any]:
+    """The objects that the function leads to, and those of the hooks that run for all modules."""
+    roots = {name: each for name, each in vars(nn.modules.module).items() if name.endswith("hooks")}
+    return [found.value for found in walk({"": run, **roots}, _leads_to, _MOST_OBJECTS)]
+
+
 @interrupt_safe
-def leaving_no_fakes(run: Callable[[], object], any_alive: Callable[[], bool]) -> Iterator[None]:
-    reached = (found.value for found in walk({"": run}, _within_reach, _MOST_OBJECTS))
+def leaving_no_fakes(reached: list[Any], any_alive: Callable[[], bool]) -> Iterator[None]:
     places = {id(place): place for each in reached for place in _places_in(each)}
     before = [(place, _contents(place)) for place in places.values()]
     try:
@@ -53,7 +59,7 @@ def has_fake(value: object, limit: int = 200) -> bool:
     return any(isinstance(tensor, FakeTensor) for tensor in tensors_inside(value, limit))
 
 
-def _within_reach(value: Any) -> Iterable[tuple[object, Any]]:
+def _leads_to(value: Any) -> Iterable[tuple[object, Any]]:
     """Data, and the user's code. A library's methods and modules would lead all over it."""
     kind = type(value)
     if issubclass(kind, (type, ModuleType)):

@@ -110,7 +110,7 @@ def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryRe
     """
     run = _bound(fn, args, kwargs)
     recorder = MemoryRecorder(sys._getframe(), MemoryTrace(profiler.mark, real_address))
-    with naming_what_is_missing("measure"):
+    with naming_what_is_missing():
         with profiler.profiling() as events, observing(recorder.interceptor), recorder.recording():
             run()
         device, log = profiler.read(events)
@@ -191,7 +191,7 @@ def compare(reports: Mapping[str, MemoryReport]) -> Comparison:
 
 
 def _estimate(run: Callable[[], object], root: FrameType, like_cuda: bool) -> MemoryReport:
-    with naming_what_is_missing("estimate"):
+    with naming_what_is_missing():
         from fusedlab.memory.fake import run_fake
 
         return MemoryReport(**vars(run_fake(run, root, like_cuda)))

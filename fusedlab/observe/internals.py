@@ -20,7 +20,7 @@ MODULE_CALL = getattr(nn.Module, "_call_impl", nn.Module.__call__).__code__
 
 
 @contextmanager
-def naming_what_is_missing(tool: str) -> Iterator[None]:
+def naming_what_is_missing() -> Iterator[None]:
     """Any release may drop a private name. Then say that the fault is not in the user's code."""
     try:
         yield
@@ -28,11 +28,11 @@ def naming_what_is_missing(tool: str) -> Iterator[None]:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         *_, asker = (frame for frame in frames if frame.f_code.co_name != "__getattr__")
         is_ours = asker.f_globals.get("__name__", "").startswith("fusedlab.")
-        if not (is_ours and "torch" in str(error)):
+        if not (is_ours and (error.name or "").startswith(("_", "torch"))):
             raise
         raise RuntimeError(
-            f"fusedlab.{tool} needs a private part of PyTorch that {torch.__version__} lacks: "
-            f"{error}. Upgrade fusedlab, or install an older PyTorch."
+            f"this tool of fusedlab needs a private name that PyTorch {torch.__version__} lacks "
+            f"({error}). Upgrade fusedlab, or install an older PyTorch."
         ) from error
 
 

@@ -56,7 +56,8 @@ class _Guard(Generic[T]):
         self._is_due = self._was_interrupted = False
 
     def __enter__(self) -> T:
-        self._restore = internals.thread_state_restorer()
+        with internals.naming_what_is_missing():
+            self._restore = internals.thread_state_restorer()
         is_main = threading.current_thread() is threading.main_thread()
         if is_main and callable(outer := signal.getsignal(signal.SIGINT)):
             self._outer = outer

@@ -45,13 +45,15 @@ def dropout_scale(device: torch.device, dtype: torch.dtype, p: float) -> float |
     """The scale with which `drop` rounds as an accelerator's fused dropout does, if any does."""
     keeping_generator = torch.random.fork_rng([device], device_type=device.type)
     with internals.no_dispatch_modes(), keeping_generator:
-        x = torch.linspace(
-            1, 2, 4099, dtype=torch.promote_types(dtype, torch.float32), device=device
-        )
-        scale = torch.native_dropout(torch.ones_like(x), p, True)[0].max().item()
-        expected, mask = torch.native_dropout(x := x.to(dtype), p, True)
-        is_exact = mask.any() and torch.equal(drop(x, mask, scale, x.stride()), expected)
-    return scale if is_exact else None
+        wide = torch.promote_types(dtype, torch.float32)
+        x = torch.linspace(1, 2, 4099, dtype=wide, device=device).to(dtype)
+        expected, mask = torch.native_dropout(x, p, True)
+        for precision in (wide, dtype):  # in which the kernel may hold its scale
+            ones = torch.ones_like(x, dtype=precision)
+            scale = torch.native_dropout(ones, p, True)[0].max().item()
+            if mask.any() and torch.equal(drop(x, mask, scale, x.stride()), expected):
+                return scale
+    return None
 
 
 def pooling_index_dtype(x: Tensor, dims: int) -> torch.dtype:

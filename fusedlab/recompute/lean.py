@@ -54,7 +54,7 @@ class _Idle:
 @interrupts.interrupt_safe
 def _lean() -> Iterator[LeanReport]:
     mode = LeanMode()
-    with internals.naming_what_is_missing("lean"), for_every_mode:
+    with internals.naming_what_is_missing(), for_every_mode:
         internals.swap_mode_stack(lambda modes: [*modes, mode])
         try:
             yield mode.report

@@ -126,7 +126,7 @@ def fuse(model: nn.Module, /, *args: Any, **kwargs: Any) -> FuseReport:
         raise TypeError("fuse the model before you compile it or wrap it for parallel training")
     candidates = find_candidates(model)
     if args or kwargs:
-        with naming_what_is_missing("fuse"):
+        with naming_what_is_missing():
             flow = flow_from_run(model, candidates, (args, kwargs))
     elif is_sequential(model):
         flow = flow_from_order(model, candidates)

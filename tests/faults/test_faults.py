@@ -567,7 +567,7 @@ def test_names_the_same_lines_if_backward_has_its_own_thread(
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("program", "kind", "runs_on_gpu"), PROGRAMS)
 def test_names_the_marked_lines(program, kind, runs_on_gpu, device):
-    if device == "cuda" and not runs_on_gpu:
+    if device != "cpu" and not runs_on_gpu:
         pytest.skip("a program for the CPU")
     report = fusedlab.explain(program, device)
     assert report.blind_spots == []

@@ -187,7 +187,7 @@ def test_a_module_refuses_when_it_is_built():
 
 def test_the_back_end_can_be_asked_and_forced(device):
     x = torch.ones(3, device=device)
-    native = {"cpu": "numba", "cuda": "triton"}[device]
+    native = {"cpu": "numba", "cuda": "triton"}.get(device, "reference")
     assert backend_for(x) == native
     assert backend_for(x.to("meta")) == "reference"
     with use_backend("reference"):

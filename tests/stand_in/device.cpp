@@ -6,7 +6,8 @@
 // 3. It has a random generator of its own.
 // 4. Autocast lowers the precision of its matmuls and convolutions.
 //
-// It has no streams, sparse tensors or compiler, and says nothing about CUDA's kernels or speed.
+// It has no streams, sparse tensors, recurrent cells or compiler. It says nothing about CUDA's
+// kernels, or about speed.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 
 NAME = "standin"
-LACKS = ("sparse", "inductor", "compiled_calls")  # a test with such a name cannot run on it
+LACKS = ("sparse", "inductor", "compiled", "rnn")  # it cannot run a test with such a name
 library = None  # the functions at the end of `device.cpp`
 
 
