@@ -4,38 +4,37 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedlab.observe.calls import tensors_in
+from fusedlab.observe.internals import naming_what_is_missing
+from fusedlab.observe.objects import tensors_in
 
 _FILLS = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "random_", "uniform_", "zero_"})
 
 
 def bytes_moved(fn: Callable[[], object]) -> list[tuple[str, int]]:
     """Run `fn`, and list each operator with the size of its operands and results. No timing."""
-    with _Traffic() as traffic:
+    with naming_what_is_missing():
+        from torch.utils._python_dispatch import TorchDispatchMode
+    operators = []
+
+    class Traffic(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # saves importing the compiler
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = op(*args, **(kwargs or {}))
+            name = op.name().removeprefix("aten::").partition(".")[0]
+            if not op.is_view and "empty" not in name:
+                # An in-place operator returns its operand, which so counts as read and as written.
+                reads = name not in _FILLS and not name.endswith("_like")
+                operands = (*args, *(kwargs or {}).values()) if reads else ()
+                operators.append((name, sum(map(_size, tensors_in((*operands, result))))))
+            return result
+
+    with Traffic():
         fn()
-    return traffic.operators
-
-
-class _Traffic(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.operators: list[tuple[str, int]] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # saves importing the compiler
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        name = func.name().removeprefix("aten::").partition(".")[0]
-        if not func.is_view and "empty" not in name:
-            # An in-place operator returns its operand, which so counts as read and as written.
-            reads = name not in _FILLS and not name.endswith("_like")
-            operands = (*args, *(kwargs or {}).values()) if reads else ()
-            self.operators.append((name, sum(map(_size, tensors_in((*operands, result))))))
-        return result
+    return operators
 
 
 def _size(tensor: Tensor) -> int:

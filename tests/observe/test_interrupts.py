@@ -1,5 +1,6 @@
 """Ctrl-C at each function call in turn, which is where Python looks for a signal."""
 
+import gc
 import signal
 import sys
 import threading
@@ -11,6 +12,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import fusedlab
 from fusedlab.observe import internals
+
+
+@pytest.fixture(autouse=True)
+def _small_heap():
+    """`estimate` looks through all objects for open files, and here it runs hundreds of times."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def step():

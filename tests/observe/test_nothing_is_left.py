@@ -15,7 +15,7 @@ def step(model, x):
     model(x).sum().backward()
 
 
-def spoiled_step(model, x):
+def faulty_step(model, x):
     y = model(x).exp()
     y.mul_(2).sum().backward()
 
@@ -27,7 +27,7 @@ def lean_step(model, x):
 
 TOOLS = {
     "explain": lambda model, x: fusedlab.explain(step, model, x),
-    "explain with a finding": lambda model, x: fusedlab.explain(spoiled_step, model, x),
+    "explain with a finding": lambda model, x: fusedlab.explain(faulty_step, model, x),
     "measure": lambda model, x: fusedlab.measure(step, model, x),
     "estimate": lambda model, x: fusedlab.estimate(step, model, x),
     "fuse": fusedlab.fuse,

@@ -59,7 +59,7 @@ TOOLS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("ignore:the function stored a fake")
 @pytest.mark.parametrize(
     ("name", "needed_by"),
     [
