@@ -1,1 +1,1 @@
-"""`explain` and `watch`: who saved a tensor, who overwrote it, and the change that mends it."""
+"""`explain` and `watch`: who saved a tensor, who overwrote it, and how to fix that."""

@@ -21,7 +21,7 @@ PROGRAMS = []
 
 
 def goes_wrong(outcome):
-    """The program takes `is_faulty`, and returns a gradient. The outcome is a cause or a blind spot."""
+    """The program returns a gradient. With `is_faulty` it has this cause, or this blind spot."""
 
     def register(program):
         PROGRAMS.append(pytest.param(program, outcome, id=program.__name__))
