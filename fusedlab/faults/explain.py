@@ -40,13 +40,11 @@ class Explanation:
         verdict: The outcome in one sentence.
 
     Example:
-        >>> import json, torch, fusedlab
+        >>> import torch, fusedlab
         >>> x = torch.ones(2, requires_grad=True)
         >>> report = fusedlab.explain(lambda: x.exp().sum().backward())
         >>> report.verdict
         'No in-place fault found.'
-        >>> json.loads(report.to_json())["findings"]
-        []
     """
 
     error: BaseException | None = None
@@ -70,7 +68,16 @@ class Explanation:
         return "No in-place fault found."
 
     def to_json(self) -> str:
-        """The whole report, in the format that docs/explain.md describes."""
+        """The whole report as JSON.
+
+        Returns:
+            Text in the format that docs/explain.md describes.
+
+        Example:
+            >>> import json, fusedlab
+            >>> json.loads(fusedlab.explain(lambda: None).to_json())["format_version"]
+            1
+        """
         report = {
             "format_version": FORMAT_VERSION,
             "error": None if self.error is None else first_line(self.error),
@@ -85,7 +92,19 @@ class Explanation:
         return json.dumps(report, indent=1) + "\n"
 
     def to_html(self, title: str = "fusedlab explain") -> str:
-        """A whole page with this title, which needs no other file."""
+        """The whole report as a web page, with its pictures.
+
+        Args:
+            title: The page's title and heading.
+
+        Returns:
+            HTML that needs no other file.
+
+        Example:
+            >>> import fusedlab
+            >>> "<title>Run 7</title>" in fusedlab.explain(lambda: None).to_html("Run 7")
+            True
+        """
         return page_html(title, self._html(Drawing.svg))
 
     def __repr__(self) -> str:

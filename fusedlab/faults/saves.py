@@ -99,8 +99,8 @@ def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
         return None
     if internals.has_saved_tensor_hooks():
         return []  # the user's hooks will show them
-    if call.name == Op.SET_ITEM and _is_a_slice(call.args[1]):
-        return []  # a plain copy, which saves nothing
+    if call.name == Op.SET_ITEM and _hides_nothing(*call.args[:2]):
+        return []  # and to try it would take a copy of the whole tensor
     copies = {id(target): target.clone() for target in targets}
     first_node = internals.next_node_number()
     seen: list[tuple[Tensor, int]] = []
@@ -127,7 +127,8 @@ def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
     except Exception:  # the real call will raise too, or torch.func forbids the hook
         return None
     finally:
-        copies.clear()  # or a copy and its node would hold each other, through `pack`
+        copies.clear()  # or these tensors and their nodes would hold each other, through the hooks
+        seen.clear()
 
 
 def by_copy_slices(
@@ -193,9 +194,14 @@ def _is_pure(func: object) -> bool:
     return getattr(func, "namespace", "aten") == "aten"
 
 
-def _is_a_slice(index: object) -> bool:
+def _hides_nothing(target: Tensor, index: object) -> bool:
+    """An assignment to a slice is a plain copy. One through index tensors alone makes no view."""
     parts = index if isinstance(index, tuple) else (index,)
-    return all(type(part) in (int, slice, type(None), type(...)) for part in parts)
+    if all(type(part) in (int, slice, type(None), type(...)) for part in parts):
+        return True
+    others = (part for part in parts if not (isinstance(part, Tensor) and part.dim()))
+    is_whole = all(part is ... or (type(part) is slice and part == slice(None)) for part in others)
+    return is_whole and internals.base_of(target) is target
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """What `explain` says that an in-place op on a view has saved, against a plain hook."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,6 +23,9 @@ OTHERS = [
     "torch.ops.aten.gelu_(view)",
     "view[mask] = other[mask]",
     "x[0, index] = other",
+    "x[:, index] = other",
+    "x[..., index] = other",
+    "x[index[1], index] = other",
     "view **= 2",
     "view.bernoulli_(0.5, generator=generator)",
     "partial_activation(x, 'silu', 1, inplace=True)",
@@ -67,6 +72,17 @@ def test_each_in_place_method_of_a_view():
 @pytest.mark.parametrize("write", OTHERS)
 def test_other_writes_to_a_view(write):
     assert by_explain(write) == by_a_hook(write)
+
+
+def test_the_run_on_a_copy_keeps_nothing_alive():
+    def tensors():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
+
+    list(map(by_explain, OTHERS))
+    before = tensors()
+    list(map(by_explain, OTHERS))
+    assert tensors() == before
 
 
 def test_a_write_after_a_partial_activation_is_no_blind_spot():

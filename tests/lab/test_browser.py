@@ -25,6 +25,12 @@ MOVES = {
     "11": ("your guess", "weights", "Choose", "The answer: held activations"),
 }
 ONE_FOR_EACH_CONTROL = ("01", "02", "03", "04")  # checkbox, buttons, slider, stepper
+STEPPER = """import torch
+from fusedlab import lab
+@lab.stepper
+def wide():
+    activations = torch.randn(2, 8, requires_grad=True).exp()
+    activations[0] *= activations[1]"""
 TEACHERS_CELLS = [
     "import time\nfrom fusedlab import lab",
     """@lab.panel(n=(1, 3))
@@ -45,6 +51,8 @@ def server(tmp_path_factory):
         notebook = read(LESSONS[0])
         notebook.cells = [nbformat.v4.new_code_cell(cell) for cell in TEACHERS_CELLS]
         nbformat.write(notebook, home / "notebooks/teacher.ipynb")
+        notebook.cells = [nbformat.v4.new_code_cell(STEPPER)]
+        nbformat.write(notebook, home / "notebooks/pictures.ipynb")
         yield address
 
 
@@ -120,3 +128,17 @@ def test_a_panel_survives_the_stop_button_a_narrow_window_a_restart_and_a_second
         assert ("model not found" in shown, shown.count("Run All Cells")) == (False, 2)
         expect(stills.first).to_be_visible()
         expect(stills.first).to_have_attribute("alt", "• n is 3")
+
+
+def test_a_stepper_fits_the_window_or_keeps_its_scroll_position(server):
+    with lesson_after_run_all(server, "pictures.ipynb") as page:
+        result, back = page.locator(".fusedlab-result"), page.get_by_text("Back", exact=True)
+        expect(result).to_contain_text("Version error")
+        assert result.evaluate("box => box.scrollWidth <= box.clientWidth")
+        page.set_viewport_size({"width": 700, "height": 1400})
+        page.wait_for_function("document.querySelector('.fusedlab-result').clientWidth < 400")
+        result.evaluate("box => box.scrollLeft = 50")
+        back.click()
+        expect(result).not_to_contain_text("Version error")
+        assert result.evaluate("box => box.scrollLeft") == 50
+        assert back.evaluate("button => button.scrollWidth <= button.clientWidth")

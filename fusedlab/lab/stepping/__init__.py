@@ -14,6 +14,24 @@ def stepper(function: Function) -> Panel:
 
     If the function calls no backward, one is added: from what it returns, or else from the ends of
     its graph.
+
+    Args:
+        function: Written with `def`. It is called with no arguments.
+
+    Returns:
+        The panel, which is on the screen already. An error in the function is its last step.
+
+    Raises:
+        TypeError: If the function has no source, or is a lambda.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab import lab
+        >>> @lab.stepper  # doctest: +ELLIPSIS
+        ... def overwrite():
+        ...     y = torch.ones(2, requires_grad=True).exp()
+        ...     y += 1
+        {...Version error...
     """
     with seeded():
         run = run_in_steps(function)
