@@ -168,7 +168,7 @@ class MemoryRecorder(Observer):
             self._packed_at[storage] = self.trace.tick()
         return _Holder(self._new_save(tensor), storage)
 
-    def stowed(self, token: _Holder, content: Any) -> None:
+    def hook_returned(self, token: _Holder, content: Any) -> None:
         assert token.save
         if type(content) in (SavedTensor, ForecastTensor):  # rule 1
             self._hold(content.tensor, token.save, token)

@@ -103,7 +103,7 @@ class Observer:
     def packed(self, tensor: Tensor) -> Any:
         """A saved-tensor hook takes the tensor. The result comes back to `unpacked`."""
 
-    def stowed(self, token: Any, content: object) -> None:
+    def hook_returned(self, token: Any, content: object) -> None:
         """The hook has made this of the tensor."""
 
     def unpacked(self, token: Any, tensor: Tensor) -> Any:

@@ -4,6 +4,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -129,6 +130,10 @@ def version(tensor: Tensor) -> int | None:
     while _C._functorch.is_batchedtensor(tensor):  # under vmap, only the whole batch counts
         tensor = _C._functorch.get_unwrapped(tensor)
     return None if tensor.is_inference() else tensor._version
+
+
+# Quicker, for a tensor that autograd can save.
+plain_version: Callable[[Tensor], int] = attrgetter("_version")
 
 
 def counter_of(tensor: Tensor) -> Tensor | None:

@@ -31,12 +31,12 @@ class SavedTensor:
         node = tensor.grad_fn
         self.is_original = is_input or node is None  # it is the very tensor that the program has
         self.tensor: Any = tensor if self.is_original else tensor.detach()
-        self.version = internals.version(tensor)
+        self.version = internals.plain_version(tensor)
         self.made_by = node and (tensor.output_nr, node.name())
 
     @property
     def is_overwritten(self) -> bool:
-        return internals.version(self.tensor) != self.version
+        return internals.plain_version(self.tensor) != self.version
 
     def unpack(self) -> Tensor:
         tensor = self.tensor
@@ -96,7 +96,7 @@ def observed(hooks: Hooks, interceptors: Sequence[Interceptor]) -> Hooks:
         content = hooks.pack(tensor)
         for interceptor, token in tokens.items():
             if token is not None:
-                interceptor.tell(interceptor.observer.stowed, token, content)
+                interceptor.tell(interceptor.observer.hook_returned, token, content)
         return Packed(content, tokens)
 
     @never_compiled(nor_callees=False)

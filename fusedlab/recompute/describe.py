@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fusedlab.observe.internals import plain_version
 from fusedlab.observe.storages import exact_copy, span_of
 from fusedlab.recompute import layers
-from fusedlab.recompute.internals import dropout_probability, version
+from fusedlab.recompute.internals import dropout_probability
 from fusedlab.recompute.planner import MAX_STEPS, StorageState
 from fusedlab.recompute.report import KeptBecause, ReportRow
 from fusedlab.recompute.saved import FreeableTensor
@@ -58,7 +59,7 @@ class TrackedCall:
         """An argument that the call has written is its output."""
         for argument, before in zip(self.tensors, self.versions, strict=True):
             if argument is tensor:
-                return version(tensor) == before
+                return plain_version(tensor) == before
         return False
 
     def describe_result(self, state: StorageState, result: Tensor, writes: bool) -> None:

@@ -1,7 +1,6 @@
 """The private PyTorch APIs that only `lean` needs."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +12,6 @@ from fusedlab.observe import internals
 _C: Any = torch._C
 _OVERRIDE_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 _plain_kinds: dict[tuple[type, int], bool] = {}
-version: Callable[[Tensor], int] = attrgetter("_version")  # of a plain tensor, and quickly
 
 
 def is_plain(tensor: Tensor) -> bool:

@@ -29,7 +29,7 @@ class FreeableTensor(SavedTensor):
         saved = cls.__new__(cls)
         saved.tensor, saved.is_original, saved.made_by = None, False, None
         if tensor is not None:
-            saved.tensor, saved.version = tensor.detach(), internals.version(tensor)
+            saved.tensor, saved.version = tensor.detach(), internals.plain_version(tensor)
         return saved
 
     def another(self) -> Self:

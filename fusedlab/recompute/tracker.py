@@ -18,11 +18,12 @@ from torch import Tensor, nn
 
 from fusedlab.observe import internals, saved_hooks
 from fusedlab.observe.calls import Interceptor, RecomputeMode
+from fusedlab.observe.internals import plain_version
 from fusedlab.observe.objects import tensors_in
 from fusedlab.observe.storages import StorageTable, is_shared_with_outside
 from fusedlab.ops.internals import is_transformed
 from fusedlab.recompute.describe import SMALL, WITH_STATISTICS, TrackedCall
-from fusedlab.recompute.internals import is_plain, may_be_in_checkpoint, version
+from fusedlab.recompute.internals import is_plain, may_be_in_checkpoint
 from fusedlab.recompute.planner import Planner, StorageState, is_negligible
 from fusedlab.recompute.report import KeptBecause, ReportRow
 from fusedlab.recompute.rules import ATTENTION, CHEAP, OpKind
@@ -96,7 +97,8 @@ class Tracker:
         kwargs: dict[str, Any],
         tensors: list[Tensor],
     ) -> TrackedCall:
-        storages, versions = list(map(Tensor.untyped_storage, tensors)), list(map(version, tensors))
+        storages = list(map(Tensor.untyped_storage, tensors))
+        versions = list(map(plain_version, tensors))
         call = TrackedCall(name, func, args, kwargs, tensors, storages, versions, self._is_forecast)
         for tensor, storage in zip(tensors, storages, strict=True):
             if state := self._states.get(storage):
@@ -173,7 +175,7 @@ class Tracker:
         if call.func in WITH_STATISTICS:  # they are updated with no version bump
             self.invalidate([each for each in call.tensors[1:] if not each.requires_grad])
         written = []
-        if (versions := list(map(version, call.tensors))) != call.versions:
+        if (versions := list(map(plain_version, call.tensors))) != call.versions:
             changes = zip(call.tensors, versions, call.versions, strict=True)
             self.invalidate(written := [tensor for tensor, new, old in changes if new != old])
         for state, tensor in call.unwatched:
@@ -226,12 +228,14 @@ class Tracker:
 
     def _note_dropout_in_attention(self, call: TrackedCall) -> None:
         """With no fused kernel, attention saves its weights, a mask, and the dropped weights."""
-        tensors = [tensor for tensor, _ in call.saved]
+        saved = (tensor for tensor, _ in call.saved)
+        tensors = [each for each in saved if each.untyped_storage() not in call.storages]
+        nodes = [tensor.grad_fn for tensor in tensors]
         for dropped in map(internals.base_of, tensors):
             node = dropped.grad_fn
             softmax = node and node.name() in _DROPOUT_NODES and _before(node)
-            if softmax and softmax.name() in _SOFTMAX_NODES:
-                at = next(at for at, each in enumerate(tensors) if each.grad_fn is softmax)
+            if softmax and softmax.name() in _SOFTMAX_NODES and softmax in nodes:
+                at = nodes.index(softmax)
                 weights, mask = tensors[at : at + 2]
                 self._know(call, weights, f"{call.name} (inside)")
                 self._note_dropout(call, self._know(call, dropped, ""), dropped, weights, mask)

@@ -67,7 +67,7 @@ class Log(Observer):
     def packed(self, tensor):
         return "token"
 
-    def stowed(self, token, content):
+    def hook_returned(self, token, content):
         self.events.append((token, content.dtype))
 
     def unpacked(self, token, tensor):

@@ -117,6 +117,17 @@ def test_attention_holds_one_score_matrix_of_three(name, precision):
     assert report.freed_bytes >= 2 * (scores := 2 * 4 * 24 * 24) * 4 - scores // 8 - 4
 
 
+@pytest.mark.parametrize("p", [0.0, 0.2])
+def test_a_softmax_before_attention_is_not_mistaken_for_its_own(p):
+    x = torch.randn(2, 2, 8, 8)
+
+    def forward(model):
+        weights = model(x).softmax(-1)
+        return F.scaled_dot_product_attention(weights, x.exp(), weights * x, dropout_p=p)
+
+    assert_exact(nn.Linear(8, 8), forward)
+
+
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_the_dropout_in_multihead_attention_is_reached(need_weights):
     x = torch.randn(24, 2, 8)

@@ -91,9 +91,9 @@ class DetectorHost(Observer):
     def packed(self, tensor: Tensor) -> Any:
         return next(filter(None, [detector.packed(tensor) for detector in self.detectors]), None)
 
-    def stowed(self, token: Any, content: object) -> None:
+    def hook_returned(self, token: Any, content: object) -> None:
         for detector in self.detectors:
-            detector.stowed(token, content)
+            detector.hook_returned(token, content)
 
     def unpacked(self, token: Any, tensor: Tensor) -> None:
         for detector in self.detectors:

@@ -78,7 +78,7 @@ class HooksAndCheckpoints(Detector):
                 each.is_cut_short = each.save.event.place is place
         return hooked
 
-    def stowed(self, token: HookedSave, content: object) -> None:
+    def hook_returned(self, token: HookedSave, content: object) -> None:
         for each in self._latest:
             each.is_cut_short = False
         token.copies = [
