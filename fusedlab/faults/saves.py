@@ -106,9 +106,12 @@ def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
     seen: list[tuple[Tensor, int]] = []
 
     def pack(tensor: Tensor) -> int:
-        version = tensor._version
+        version = internals.version(tensor) or 0
         for target in (each for each in targets if tensor is copies[id(each)]):
-            tensor, version = target, target._version + version  # as in the real call
+            tensor, version = (
+                target,
+                (internals.version(target) or 0) + version,
+            )  # as in the real call
         seen.append((tensor, version))
         return len(seen) - 1
 

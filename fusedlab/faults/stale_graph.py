@@ -139,7 +139,9 @@ class StaleGraphs(Detector):
         finding.carriers = tuple(carriers.values())
         new_places = {origins[node].place for node in rest if node in origins and node not in old}
         is_state = any(edge.made.place in new_places for edge in edges)
-        is_stepped = any(save.overwritten_by for save in trace.saves if save.storage.is_parameter)
+        weights = map(trace.storage_of, graph.leaves_among(graph.behind(stale)).values())
+        since = min(edge.made.clock for edge in edges)
+        is_stepped = any(w.event.number >= since for weight in weights for w in weight.writes)
         finding.choices = _choices(finding, is_state, is_stepped)
         finding.fix = " Or: ".join(f"{each.do} {each.trains}" for each in finding.choices)
 

@@ -30,6 +30,12 @@ def test_carriers_and_repairs(name, tmp_path):
     assert all(choice.do in finding.fix for choice in finding.choices)
 
 
+@pytest.mark.parametrize(("name", "applies"), [("two heads", True), ("LSTM", False)])
+def test_a_graph_cannot_be_retained_past_a_step(name, applies, tmp_path):
+    choices = explain(STORIES[name][1], tmp_path).findings[0].choices
+    assert ("retain graph" in [choice.action for choice in choices]) == applies
+
+
 def test_a_choice_that_was_not_run_has_no_diff(tmp_path):
     choices = json.loads(explain(TWO_HEADS, tmp_path).to_json())["findings"][0]["choices"]
     assert {tuple(choice) for choice in choices} == {("action", "do", "trains", "diff")}
