@@ -31,12 +31,25 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Held:
-    """One storage held for backward. It counts for the first node that saved it."""
+    """One storage held for backward. It counts for the first node that saved it.
+
+    Attributes:
+        bytes: The size of the whole storage.
+        node, tensor: The node, and its name for the tensor, such as "result" or "mat1".
+        place: The line and the module that were running, if any of the user's was.
+        shape, dtype: Of the saved tensor, which may be a view of the storage.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> (held,) = fusedlab.measure(torch.exp, torch.ones(4, 8, requires_grad=True)).held
+        >>> held.node, held.tensor, held.shape, held.bytes
+        ('ExpBackward0', 'result', (4, 8), 128)
+    """
 
     bytes: int
     node: str
     place: Place | None
-    tensor: str  # the node's name for it, such as "result" or "mat1"
+    tensor: str
     shape: tuple[int, ...]
     dtype: torch.dtype
 

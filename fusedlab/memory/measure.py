@@ -1,4 +1,10 @@
-"""`measure`, `estimate` and `compare`: where a function's memory goes."""
+"""`measure`, `estimate` and `compare`: where a function's memory goes.
+
+1. `recorder.py` sees each call, and notes in a trace (`trace.py`) which nodes save which storages.
+2. `profiler.py` logs each allocation and release. For `estimate`, `fake.py` does.
+3. `history.py` joins the two by address, which gives the figures of `data.py`.
+4. `display.py` and `picture.py` show them.
+"""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -52,6 +58,7 @@ class MemoryReport(Usage):
         return Comparison({"this run": self}).plot()
 
     def drawing(self) -> Drawing:
+        """The picture of `plot`, which needs no matplotlib."""
         return draw_memory({"this run": self})
 
     def __repr__(self) -> str:
@@ -68,11 +75,22 @@ class MemoryReport(Usage):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """Several reports side by side, by name."""
+    """Several reports side by side. `compare` makes one, and it prints as a table.
+
+    Attributes:
+        reports: The reports by name. The first is the baseline.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> comparison = fusedlab.compare({"ones": fusedlab.measure(torch.ones, 1024)})
+        >>> comparison.reports["ones"].peak_bytes
+        4096
+    """
 
     reports: Mapping[str, Usage]
 
     def plot(self) -> "Figure":
+        """Each report's memory over the step, on one scale. It needs matplotlib."""
         if not find_spec("matplotlib"):
             raise ImportError("plotting needs matplotlib: pip install matplotlib")
         from fusedlab.draw.raster import as_figure
@@ -80,6 +98,7 @@ class Comparison:
         return as_figure(self.drawing())
 
     def drawing(self) -> Drawing:
+        """The picture of `plot`, which needs no matplotlib."""
         return draw_memory(self.reports)
 
     def __repr__(self) -> str:
@@ -134,6 +153,9 @@ def estimate(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryR
         ValueError: If a model has lazy layers that have not run yet.
         RuntimeError: If `fn` needs real values, or an op that fake tensors lack.
         PermissionError: If `fn` starts another program.
+
+    Warns:
+        RuntimeWarning: If `fn` stores a fake tensor where it cannot be taken back.
 
     Example:
         >>> import torch, fusedlab

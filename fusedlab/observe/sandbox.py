@@ -3,7 +3,7 @@
 1. No tensor from before the run reaches PyTorch. A copy goes in its place.
 2. A module, an optimizer, a scheduler or a scaler cannot change without being looked at, so the
    first look takes a snapshot.
-3. The random generators are put back.
+3. The global random generators are put back, also those of an accelerator.
 """
 
 import math
@@ -172,7 +172,7 @@ _first_looks = Patches(
 def sandbox(copies: CopyingInterceptor) -> Iterator[None]:
     """Observe a run on this thread, and then take back what it did."""
     with ExitStack() as stack:
-        _keep_random_streams(stack)
+        _keep_generators(stack)
         stack.callback(copies.take_back)
         if "torch._dynamo" in sys.modules:  # compiled code would get past the copies
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -182,7 +182,7 @@ def sandbox(copies: CopyingInterceptor) -> Iterator[None]:
             yield
 
 
-def _keep_random_streams(stack: ExitStack) -> None:
+def _keep_generators(stack: ExitStack) -> None:
     # Asking for a generator's state would start an accelerator that the program has not used.
     module: Any = torch.get_device_module()
     is_started = getattr(module, "is_initialized", module.is_available)()

@@ -1,4 +1,11 @@
-"""`with lean():`, and the function mode that hands each call to the tracker."""
+"""`with lean():`, which frees saved tensors in forward and recomputes them in backward.
+
+1. The function mode here sees each call, and `rules.py` says whether it is cheap.
+2. `tracker.py` notes the storages that the call fills, writes and saves.
+3. `describe.py` writes a cheap call down as a step (`steps.py`).
+4. `planner.py` frees a saved tensor once steps lead to it from tensors that are held anyway.
+5. When backward asks for that tensor, `saved.py` runs those steps.
+"""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager

@@ -36,6 +36,7 @@ class StorageState:
     dtype: torch.dtype
     is_valid: bool = False  # the storage was made in the block, and no write to it is known
     is_watched: bool = False
+    is_released: bool = False  # only its users can reach it, and so it will be from now on
     users: Users = field(default_factory=Users)
 
     step: RecomputeStep | None = None
@@ -76,7 +77,7 @@ class StorageState:
 
     def is_in_use(self) -> bool:
         """Whether it is valid and the program can still reach it. If not, `is_valid` is final."""
-        if not self.is_valid:
+        if self.is_released or not self.is_valid:
             return False
         storage = self.storage()
         holders = [saved for saved in self.users.alive() if saved.tensor is not None]
@@ -90,6 +91,7 @@ class StorageState:
             return True
         if holders:
             self.check_for_writes(holders[0].tensor)
+        self.is_released = True
         return False
 
     def _has_moved(self, tensor: Tensor, storage: UntypedStorage | None) -> bool:

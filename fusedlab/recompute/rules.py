@@ -2,7 +2,8 @@
 
 To add a rule, put the call's name in `_NAMES`. It belongs there if it costs about one pass over its
 tensors, and gives the same bits and strides each time, with or without gradients. A name stands for
-the function, the method and their in-place forms.
+the function, the method and their in-place forms. Then add a row to `LAYERS` in
+`tests/recompute/test_rules.py`, which compares it with stock PyTorch.
 """
 
 from collections.abc import Callable

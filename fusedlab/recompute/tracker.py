@@ -100,10 +100,12 @@ class Tracker:
         storages = list(map(Tensor.untyped_storage, tensors))
         versions = list(map(plain_version, tensors))
         call = TrackedCall(name, func, args, kwargs, tensors, storages, versions, self._is_forecast)
+        # Most kernels may take a writable pointer just to read. A join, with its many parts, won't.
+        keeps_marks = CHEAP.get(func) is OpKind.JOIN
         for tensor, storage in zip(tensors, storages, strict=True):
             if state := self._states.get(storage):
                 state.check_for_writes(tensor)
-                if state.is_watched:  # many kernels take a writable pointer just to read
+                if state.is_watched and not keeps_marks:
                     state.stop_watching()
                     call.unwatched.append((state, tensor))
                 if state.is_valid and state.dtype is tensor.dtype:
