@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from fusedlab.draw.drawing import Box, Drawing, Line, Text
+from fusedlab.draw.numbers import number_text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, RED, SLATE, colours, variant_colour
 
 _WIDTH = 640
@@ -13,17 +14,32 @@ Numbers = Iterable[float]  # a list, an array or a 1-D tensor
 
 
 def bars(values: Mapping[str, float], unit: str) -> Drawing:
-    """One labelled bar for each name."""
+    """Draw a bar chart. Negative values go to the left of zero.
+
+    Args:
+        values: A number for each name.
+        unit: Written after each number.
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> chart = lab.bars({"stock": 12.0, "fused": 4.1}, "MiB")
+    """
     drawing = Drawing(_WIDTH, 24 * len(values) + 8, f"Bar chart in {unit}")
-    left = 16 + 7.2 * max(map(len, values))
-    scale = (_WIDTH - left - 60 - 7 * len(unit)) / (max(values.values()) or 1)
-    for row, (name, value) in enumerate(values.items()):
-        y, colour = 16 + 24 * row, variant_colour(name) or SLATE
-        digits = 0 if value >= 1000 else 1 if value >= 10 else 2
+    numbers = _floats(values.values())
+    lengths = [value if math.isfinite(value) else 0.0 for value in numbers]
+    left, low = 16 + 7.2 * max(map(len, map(str, values)), default=0), min([0, *lengths])
+    scale = (_WIDTH - left - 70 - 7 * len(unit)) / (max([0, *lengths]) - low or 1)
+    zero = left - low * scale
+    if low < 0:
+        drawing.add(Line(((zero, 4), (zero, drawing.height - 2)), GREY, 1))
+    for row, (name, value, length) in enumerate(zip(values, numbers, lengths, strict=True)):
+        y, colour = 16 + 24 * row, variant_colour(str(name)) or SLATE
         drawing.add(
-            Text(left - 8, y, name, 12.5, anchor="end"),
-            Box(left, y - 8, max(value * scale, 1), 16, colour, radius=2),
-            Text(left + value * scale + 6, y, f"{value:.{digits}f} {unit}", 12),
+            Text(left - 8, y, str(name), 12.5, anchor="end"),
+            Box(zero + min(length, 0) * scale, y - 8, max(abs(length) * scale, 1), 16, colour),
+            Text(zero + max(length, 0) * scale + 6, y, f"{number_text(value)} {unit}", 12),
         )
     return drawing
 
@@ -36,9 +52,20 @@ def curves(
     band: tuple[str, Numbers, Numbers] | None = None,
     y_range: tuple[float, float] | None = None,
 ) -> Drawing:
-    """Lines over a common x, which they need not fill. `band` is a name, a bottom and a top.
+    """Draw lines over a common x.
 
-    With a `y_range` that covers all the values, the axis stands still while a slider moves.
+    Args:
+        x: A list, an array or a 1-D tensor.
+        lines: The y values of each line, by name. A line may be shorter than x.
+        x_label, y_label: The axes' names.
+        band: A shaded area, as its name, its bottom and its top.
+        y_range: If it covers all the values, the axis stands still while a slider moves.
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> chart = lab.curves([1, 2, 3], {"loss": [0.9, 0.5, 0.4]}, "epoch", "loss")
     """
     xs = _floats(x)
     series = {name: _floats(ys) for name, ys in lines.items()}
@@ -72,32 +99,49 @@ def curves(
 def points(
     spots: Mapping[str, tuple[float, float]], x_label: str, y_label: str, limit: float | None = None
 ) -> Drawing:
-    """A numbered point for each name, on axes from 0. `limit` draws a level line."""
-    xs, ys = ([0.0, *(spot[side] for spot in spots.values())] for side in (0, 1))
-    drawing, across, down = _axes(xs, [*ys, limit or 0], x_label, y_label)
+    """Draw a numbered point for each name, and list both its numbers in the key.
+
+    If the largest x is over three times the smallest, the x axis is logarithmic.
+
+    Args:
+        spots: (x, y) for each name.
+        x_label, y_label: The axes' names.
+        limit: Draws a level line. Points under it are green.
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> chart = lab.points({"stock": (80, 52), "lean": (95, 21)}, "ms", "MiB", limit=24)
+    """
+    xs, ys = (_floats(spot[side] for spot in spots.values()) for side in (0, 1))
+    is_log = 0 < 3 * min(xs, default=0) < max(xs, default=0)
+    spanned = xs if is_log else [0, *xs]
+    drawing, across, down = _axes(spanned, [0, *ys, limit or 0], x_label, y_label, is_log)
     if limit is not None:
         drawing.add(
             Line(((_LEFT, down(limit)), (_RIGHT, down(limit))), RED, 1.5, dashed=True),
             Text(_RIGHT, down(limit) + 10, f"limit: {limit:g}", 11, RED, "end"),
         )
-    for number, (name, (x, y)) in enumerate(spots.items(), 1):
+    for number, (name, x, y) in enumerate(zip(spots, xs, ys, strict=True), 1):
+        key = f"{number}  {name}: {number_text(x)} {x_label}, {number_text(y)} {y_label}"
         colour = BLUE if limit is None or y > limit else GREEN
         drawing.add(
             Box(across(x) - 8, down(y) - 8, 16, 16, colour, radius=8, opacity=0.45),
             Text(across(x), down(y), str(number), 11, anchor="middle", bold=True),
-            Text(_RIGHT + 16, _TOP + 18 * number, f"{number}  {name}: {y:.1f}", 12),
+            Text(_LEFT, drawing.height + 6, key, 12),
         )
-        drawing.width = max(drawing.width, _RIGHT + 80 + 6.4 * len(name))
-        drawing.height = max(drawing.height, _TOP + 18 * number + 12)
+        drawing.width = max(drawing.width, _LEFT + 6.4 * len(key))
+        drawing.height += 18
     return drawing
 
 
 def _axes(
-    xs: Sequence[float], ys: Sequence[float], x_label: str, y_label: str
+    xs: Sequence[float], ys: Sequence[float], x_label: str, y_label: str, is_log: bool = False
 ) -> tuple[Drawing, Callable[[float], float], Callable[[float], float]]:
     """An empty chart that spans the values, and the maps from an x and from a y to a pixel."""
     drawing = Drawing(_WIDTH, _BOTTOM + 42, f"{y_label} against {x_label}")
-    x_ticks, across = axis(xs, _LEFT, _RIGHT)
+    x_ticks, across = (_log_axis if is_log else axis)(xs, _LEFT, _RIGHT)
     y_ticks, down = axis(ys, _BOTTOM, _TOP + 16)
     for tick in y_ticks:
         drawing.add(
@@ -124,6 +168,18 @@ def axis(
     first, last = math.floor(low / step + 1e-9), math.ceil((low + span) / step - 1e-9)
     ticks = [step * at for at in range(first, last + 1)]
     return ticks, lambda v: start + (end - start) * (v - ticks[0]) / (ticks[-1] - ticks[0])
+
+
+def _log_axis(
+    values: Sequence[float], start: float, end: float
+) -> tuple[list[float], Callable[[float], float]]:
+    """`axis` for positive values, with ticks at 1, 2 and 5 times a power of ten."""
+    low, high = min(values), max(values)
+    powers = range(math.floor(math.log10(low)) - 1, math.ceil(math.log10(high)) + 2)
+    ticks = [factor * 10.0**p for p in powers for factor in ((1, 2, 5) if len(powers) < 7 else [1])]
+    first, last = max(t for t in ticks if t <= low), min(t for t in ticks if t >= high)
+    ticks = [tick for tick in ticks if first <= tick <= last]
+    return ticks, lambda v: start + (end - start) * math.log(v / first, last / first)
 
 
 def _floats(numbers: Numbers) -> list[float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from html import escape
 from typing import Literal
 
-from fusedlab.draw.palette import INK
+from fusedlab.draw.palette import GREY, INK
 
 MONO_WIDTH = 0.602  # of a monospace character, in font sizes
 _OWN_COLOURS = (  # an image cannot inherit the page's
@@ -83,6 +83,15 @@ class Drawing:
         size = max(self.width, other.width), self.height + other.height
         return Drawing(*size, f"{self.description}. {other.description}", shapes)
 
+    def cropped(self, width: float, height: float) -> "Drawing":
+        """At most this large. A last line says so if the bottom was cut off."""
+        if self.height <= height:
+            return replace(self, width=min(self.width, width))
+        cut = height - 24
+        shapes = [shape for shape in self.shapes if _top(shape) < cut]
+        shapes += [Box(0, cut, width, 24, "white"), Text(4, cut + 12, "… cut off here", 12, GREY)]
+        return Drawing(min(self.width, width), height, self.description, shapes)
+
     def svg(self) -> str:
         """In a narrow window it scrolls, since its text would be too small if it shrank."""
         return (
@@ -107,6 +116,10 @@ class Drawing:
             f'<div><img width="{self.width:.0f}" alt="{escape(self.description)}" '
             f'src="data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"></div>'
         )
+
+
+def _top(shape: Shape) -> float:
+    return min((y for _, y in shape.points), default=0) if isinstance(shape, Line) else shape.y
 
 
 def _lowered(shape: Shape, by: float) -> Shape:

@@ -12,7 +12,17 @@ _VALUE_WIDTH = 60
 
 
 def matrix(outcomes: Mapping[tuple[str, str], str]) -> Drawing:
-    """Each (row, column) has the outcome "right", "error" or "wrong"."""
+    """Draw a grid of outcomes.
+
+    Args:
+        outcomes: "right", "error" or "wrong", for each (row, column).
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> grid = lab.matrix({("exp", "add_"): "error", ("exp", "add"): "right"})
+    """
     rows, columns = (list(dict.fromkeys(names)) for names in zip(*outcomes, strict=True))
     left = 14 + 11.5 * MONO_WIDTH * max(map(len, rows))
     width = max(70, 8 + 11 * MONO_WIDTH * max(map(len, columns)))
@@ -63,8 +73,8 @@ def listing(lines: Mapping[int, str], current: range) -> Drawing:
 
 
 def paragraph(lines: Sequence[str], left: float = 2, mono: bool = False) -> Drawing:
-    size = 11.5 if mono else 13
-    width = size * MONO_WIDTH * min(max(map(len, lines), default=0), 130) + 8 if mono else 700
+    size, lines = 11.5 if mono else 13, [line[:130] for line in lines]
+    width = size * MONO_WIDTH * max(map(len, lines), default=0) + 8 if mono else 700
     drawing = Drawing(width, 18 * len(lines) + 10, "")
     drawing.add(*(Text(left, 14 + 18 * at, line, size, mono=mono) for at, line in enumerate(lines)))
     return drawing

@@ -46,8 +46,12 @@ def from_figure(figure: Any) -> Drawing:
     """Somebody's own matplotlib figure, as a drawing of one image."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=DPI * SCALE, bbox_inches="tight")
-    width, height = (side / SCALE for side in PIL.Image.open(buffer).size)
-    return Drawing(width, height, "A figure", [Image(0, 0, width, height, buffer.getvalue())])
+    return from_png(buffer.getvalue(), SCALE)
+
+
+def from_png(png: bytes, scale: float = 1) -> Drawing:
+    width, height = (side / scale for side in PIL.Image.open(io.BytesIO(png)).size)
+    return Drawing(width, height, "A figure", [Image(0, 0, width, height, png)])
 
 
 def _draw(axes: Axes, shape: Shape) -> None:

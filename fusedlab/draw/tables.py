@@ -49,6 +49,11 @@ def unit_for(largest: int) -> tuple[str, int]:
     return ("MiB", 2**20) if largest >= 2**20 else ("KiB", 2**10)
 
 
+def amount(units: float) -> str:
+    """One decimal, or two for a quarter: a count by hand gives 7¼, which 7.3 would hide."""
+    return text if (text := f"{units:.2f}").endswith((".25", ".75")) else f"{units:.1f}"
+
+
 def size(count: int) -> str:
     unit, scale = unit_for(abs(count))
-    return f"{count / scale:.1f} {unit}" if abs(count) >= 2**10 else f"{count} bytes"
+    return f"{amount(count / scale)} {unit}" if abs(count) >= 2**10 else f"{count} bytes"

@@ -10,7 +10,6 @@ from fusedlab.draw.charts import bars, curves, points
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
-from fusedlab.lab.costs import cost
 from fusedlab.lab.exercises import assert_solved, check, exercise, score
 from fusedlab.lab.exercises.grading import require
 from fusedlab.lab.exercises.rules import same_function
@@ -19,7 +18,7 @@ from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
 from fusedlab.lab.stepping import stepper
-from fusedlab.lab.summaries import agree, dissect, memory, times
+from fusedlab.lab.summaries import agree, cost, dissect, memory, times
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [

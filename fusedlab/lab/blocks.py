@@ -18,6 +18,7 @@ from fusedlab.observe.places import Owner, SourceLine, owner_of, where
 
 MAX_VALUES = 8
 _CHARACTERS = 104
+_MAX_LINES = 200  # more than a still picture has room for
 
 
 @dataclass(frozen=True)
@@ -55,17 +56,53 @@ Block = Verdict | Content
 
 
 def verdict(text: str, good: bool | None = None) -> Verdict:
-    """One sentence. The notebooks' tests compare it, so it must be the same on every machine."""
+    """Say a result in one sentence. nbval compares it, so keep timings out.
+
+    Args:
+        text: The sentence. What stands in backticks is shown as code.
+        good: True for a tick, False for a cross, None for neither.
+
+    Returns:
+        A block, for a panel to return.
+
+    Example:
+        >>> lab.verdict("It fits.", 20 <= 24).good
+        True
+    """
     return Verdict(text, good if good is None else bool(good))
 
 
 def table(columns: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Content:
+    """Make a table.
+
+    Args:
+        columns: The headings.
+        rows: Strings, numbers, or None for "n/a". Each row has one for each column.
+
+    Returns:
+        A block, for a panel to return.
+
+    Example:
+        >>> block = lab.table(["op", "bytes"], [("relu", 4096), ("add", 0)])
+    """
     rows = list(rows)
     return Content(html_table(columns, rows), code(text_table(columns, rows)).picture)
 
 
 def code(text: str) -> Content:
-    return Content(preformatted_html(text.rstrip()), paragraph(text.splitlines(), mono=True))
+    """Show text in a fixed-width font. A long one scrolls.
+
+    Args:
+        text: Source code, or anything else that is laid out in columns.
+
+    Returns:
+        A block, for a panel to return.
+
+    Example:
+        >>> block = lab.code("y = x.exp()")
+    """
+    html = f'<div style="max-height:1000px;overflow:auto">{preformatted_html(text.rstrip())}</div>'
+    return Content(html, paragraph(text.splitlines()[:_MAX_LINES], mono=True))
 
 
 def remark(text: str) -> Content:
@@ -79,7 +116,17 @@ def folded(title: str, html: str) -> Content:
 
 
 def values(tensors: Mapping[str, Tensor]) -> Drawing:
-    """The first few values of each tensor, one tensor a row."""
+    """Draw the first eight values of some tensors, one tensor to a row.
+
+    Args:
+        tensors: By name.
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> grid = lab.values({"x": torch.arange(4)})
+    """
     firsts = {name: t.detach().flatten()[:MAX_VALUES] for name, t in tensors.items()}
     return value_rows({name: first.double().tolist() for name, first in firsts.items()})
 

@@ -1,7 +1,10 @@
 """From a short description of a setting to its widget."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Integral, Real
 from typing import Any
 
 import ipywidgets as widgets
@@ -12,7 +15,15 @@ _BUTTONS_UP_TO = 56  # characters in all the options; longer lists fold into a m
 
 
 def devices() -> list[str]:
-    """A control that appears only on a machine with CUDA."""
+    """List this machine's devices, as a control that appears only if there is CUDA.
+
+    Returns:
+        "cpu", and then "cuda" if it is available.
+
+    Example:
+        >>> lab.devices()[0]
+        'cpu'
+    """
     return ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
@@ -26,16 +37,17 @@ class Steps:
 class Control:
     """A bool is a checkbox, (low, high[, step]) a slider, and a list or dict a choice."""
 
-    def __init__(self, name: str, kind: object) -> None:
-        self.name, self.options = name, options_of(kind)
+    def __init__(self, name: str, kind: object, default: Any = None) -> None:
+        self.name, self.options, self._default = name, options_of(kind), default
         if isinstance(kind, bool):
-            self.widget = widgets.Checkbox(kind, indent=False)
+            self.widget = widgets.Checkbox(kind if default is None else default, indent=False)
         elif isinstance(kind, Steps):
-            self.widget = _slider(1, kind.count)
+            self.widget = _slider(name, default, 1, kind.count)
         elif isinstance(kind, tuple) and len(kind) in (2, 3):
-            self.widget = _slider(*kind)
+            self.widget = _slider(name, default, *kind)
         elif self.options:
             self.widget = _choice(list(self.options))
+            self.widget.value = _label(name, self.options, default)
         else:
             raise TypeError(
                 f"the control {name} must be a bool, (low, high), (low, high, step), "
@@ -51,11 +63,14 @@ class Control:
     def is_fixed(self) -> bool:
         return len(self.options) == 1
 
-    def start_at(self, setting: Any) -> None:
-        if self.options:
-            self.widget.value = _label(self.name, self.options, setting)
-        elif setting is not None:
-            self.widget.value = setting
+    @property
+    def setting(self) -> Any:
+        """A browser adds up a slider's steps in floating point, and so lands beside the value."""
+        value = self.widget.value
+        if not isinstance(value, float):
+            return value
+        is_default = self._default is not None and math.isclose(value, self._default)
+        return float(self._default if is_default else f"{value:.12g}")
 
     def argument(self, setting: Any) -> Any:
         return argument(self.name, self.options, setting)
@@ -88,10 +103,25 @@ def _label(name: str, options: Mapping[str, Any], setting: Any) -> str:
     raise ValueError(f"{name} has no option {setting!r}: {', '.join(options)}")
 
 
-def _slider(low: float, high: float, step: float | None = None) -> Any:
-    if all(isinstance(number, int) for number in (low, high, step or 1)):
-        return widgets.IntSlider((low + high) // 2, min=low, max=high, step=step or 1)
-    return widgets.FloatSlider((low + high) / 2, min=low, max=high, step=step or 0.05)
+def _slider(name: str, default: Any, low: float, high: float, step: float | None = None) -> Any:
+    """The default is one of its positions, since a browser would move it to the nearest one."""
+    given = [number for number in (low, high, step, default) if number is not None]
+    if not all(isinstance(n, Real) for n in given) or low > high or (step and step < 0):
+        raise ValueError(f"the slider {name} needs numbers, with low <= high and a step above 0")
+    if default is not None and not low <= default <= high:
+        raise ValueError(f"{name} starts at {default}, but its slider goes from {low} to {high}")
+    is_int = all(isinstance(n, Integral) for n in (low, high, step or 1)) and not (default or 0) % 1
+    size = step or (1 if is_int else 10.0 ** math.floor(math.log10((high - low or 1) / 20)))
+    if default is None:
+        default = low + size * math.floor((high - low) / size / 2 + 1e-9)
+    if not math.isclose(steps := (default - low) / size, round(steps)):
+        if step:
+            raise ValueError(f"{name} starts at {default}, which steps of {step} from {low} miss")
+        size = (default - low) / math.ceil(steps)
+    if is_int:
+        return widgets.IntSlider(int(default), min=low, max=high, step=size)
+    digits = max(-int(Decimal(f"{n:.5g}").as_tuple().exponent) for n in (low, size, default, 0.01))
+    return widgets.FloatSlider(default, min=low, max=high, step=size, readout_format=f".{digits}f")
 
 
 def _choice(labels: list[str]) -> Any:

@@ -18,15 +18,26 @@ def experiment(
 ) -> Callable[[Function], Panel]:
     """Run the function's forward and backward at each setting of the controls.
 
-    To check its gradients, have it return its leaves, and give a `reference`: another function,
-    which gets the arguments that it names, or the settings at which this one is surely right.
+    Args:
+        reference: Another function, which gets the arguments that it names, or the settings at
+            which this one is surely right. Both then return their leaves, whose gradients count.
+        **controls: As for `panel`, whose errors it raises too.
+
+    Returns:
+        A decorator, which gives a panel with a verdict and the version timeline.
+
+    Example:
+        >>> @lab.experiment(write=True)
+        ... def overwrite(write):
+        ...     y = torch.ones(2, requires_grad=True).exp()
+        ...     (y.add_(1) if write else y + 1).sum().backward()
     """
 
     def decorate(function: Function) -> Panel:
         settings = reference if isinstance(reference, Mapping) else {}
         safe = {n: argument(n, options_of(controls[n]), s) for n, s in settings.items()}
 
-        def twin(arguments: dict[str, Any]) -> Function | None:
+        def reference_at(arguments: dict[str, Any]) -> Function | None:
             if not reference:
                 return None
             if isinstance(reference, Mapping):
@@ -35,7 +46,7 @@ def experiment(
             return partial(reference, **{name: arguments[name] for name in named})
 
         def body(**arguments: Any) -> list[Block]:
-            return outcome(partial(function, **arguments), twin(arguments)).blocks
+            return outcome(partial(function, **arguments), reference_at(arguments)).blocks
 
         return Panel(body, controls, function).open()
 
@@ -43,35 +54,74 @@ def experiment(
 
 
 def case(label: str, *, reference: Function | None = None) -> Callable[[Function], Panel]:
-    """An experiment with no controls, whose verdict carries a label."""
+    """Run an `experiment` with no controls.
+
+    Args:
+        label: Put in front of the verdict.
+        reference: A function that returns the same leaves, with the right gradients.
+
+    Returns:
+        A decorator, which gives the panel.
+
+    Example:
+        >>> @lab.case("exp")
+        ... def plain():
+        ...     torch.ones(2, requires_grad=True).exp().sum().backward()
+    """
     return lambda function: Panel(
         lambda: labelled(label, outcome(function, reference).blocks), {}, function
     ).open()
 
 
-def guess(question: str, options: Sequence[str]) -> Callable[[Function], Panel]:
-    """Ask first, then run the function. It returns the right option, and what else to show."""
+def guess(question: str, options: Sequence[object]) -> Callable[[Function], Panel]:
+    """Ask first, and run the function only after the learner has chosen.
+
+    Args:
+        question: What the panel asks.
+        options: Strings or numbers. The function returns the right one, or a tuple of that and
+            what else to show.
+
+    Returns:
+        A decorator, which gives the panel.
+
+    Example:
+        >>> @lab.guess("What is the version after two writes?", [0, 1, 2])
+        ... def version():
+        ...     return torch.ones(2).add_(1).add_(1)._version
+    """
 
     def decorate(function: Function) -> Panel:
-        def body(your_guess: str | None) -> object:
+        def body(your_guess: object) -> object:
             if your_guess is None:
                 choices = "".join(f"  ○ {option}" for option in options)
                 still = Content("", remark(f"Your guess: {choices}").picture)  # for print
                 return Verdict(f"{question} Choose, and the code runs.", None), still
             result = function()
             right, *shown = result if isinstance(result, tuple) else (result,)
-            is_right = your_guess == str(right)
+            is_right = str(your_guess) == str(right) or bool(your_guess == right)
             reply = f"Your guess was {'right' if is_right else 'wrong'}. The answer: {right}."
             return Verdict(reply, is_right), shown
 
-        choices = {UNDECIDED: None} | {option: option for option in options}
+        choices = {UNDECIDED: None} | {str(option): option for option in options}
         return Panel(body, {"your_guess": choices}, body).open()
 
     return decorate
 
 
 def predict(*, reference: Function | None = None) -> Callable[[Function], Panel]:
-    """Ask what the function's backward will give. It runs only after the learner has guessed."""
+    """Ask what the function's backward will give, and then run it as an `experiment`.
+
+    Args:
+        reference: A function that returns the same leaves, with the right gradients.
+
+    Returns:
+        A decorator, which gives the panel.
+
+    Example:
+        >>> @lab.predict()
+        ... def overwrite():
+        ...     torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
+    """
 
     def run(function: Function) -> tuple[str, list[Block]]:
         kind, blocks = outcome(function, reference)

@@ -25,7 +25,19 @@ class Outcome(NamedTuple):
 
 
 def gradients(got: Tensor | None, right: Tensor | None) -> Verdict:
-    """Whether a gradient agrees with one that is known to be right."""
+    """Say whether a gradient agrees with one that is known to be right.
+
+    Args:
+        got: The gradient to check, or None if there is none.
+        right: The reference.
+
+    Returns:
+        A verdict.
+
+    Example:
+        >>> lab.gradients(torch.tensor([1.0, 3.0]), torch.ones(2)).text
+        'The gradient is wrong in 1 of 2 places.'
+    """
     if got is None and right is None:
         return Verdict("Neither run has a gradient, so nothing was compared.", None)
     if got is None or right is None:
@@ -87,16 +99,18 @@ def _against(reference: Callable[[], object], result: object) -> list[Block]:
     with seeded():
         pairs = list(zip(_leaves(result), _leaves(reference()), strict=True))
     # A leaf that needs no gradient stops being one when it is written.
-    pairs = [(leaf, twin) for leaf, twin in pairs if twin.requires_grad] or pairs
+    pairs = [(leaf, right_leaf) for leaf, right_leaf in pairs if right_leaf.requires_grad] or pairs
     pairs = [pair for pair in pairs if any(each.grad is not None for each in pair)] or pairs
-    checks = [(gradients(leaf.grad, twin.grad), leaf, twin) for leaf, twin in pairs]
-    check, leaf, twin = next((each for each in checks if not each[0].good), checks[0])
-    is_ramp = leaf.dim() == 1 and len(leaf) > 8 and bool((twin.diff() > 0).all())
-    if leaf.grad is None or twin.grad is None or (check.good and not is_ramp):
+    checks = [
+        (gradients(leaf.grad, right_leaf.grad), leaf, right_leaf) for leaf, right_leaf in pairs
+    ]
+    check, leaf, right_leaf = next((each for each in checks if not each[0].good), checks[0])
+    is_ramp = leaf.dim() == 1 and len(leaf) > 8 and bool((right_leaf.diff() > 0).all())
+    if leaf.grad is None or right_leaf.grad is None or (check.good and not is_ramp):
         return [check]
-    lines = {"right": twin.grad.flatten()[:_PLOTTED]}
+    lines = {"right": right_leaf.grad.flatten()[:_PLOTTED]}
     lines["this run" if check.good else "wrong: this run"] = leaf.grad.flatten()[:_PLOTTED]
-    x = twin[:_PLOTTED] if is_ramp else range(len(lines["right"]))
+    x = right_leaf[:_PLOTTED] if is_ramp else range(len(lines["right"]))
     return as_blocks([check, curves(x, lines, "x" if is_ramp else "element", "gradient")])
 
 

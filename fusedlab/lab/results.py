@@ -2,7 +2,6 @@
 
 import re
 import sys
-import traceback
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -15,10 +14,9 @@ from fusedlab.faults.display.graph import draw_graph
 from fusedlab.faults.display.text import finding_html
 from fusedlab.faults.display.timeline import draw_timeline
 from fusedlab.faults.explain import Explanation
-from fusedlab.lab.blocks import Block, Content, Verdict, code, folded, remark
+from fusedlab.lab.blocks import Block, Content, Verdict, code, error_line, folded, remark
 from fusedlab.memory.measure import Comparison, MemoryReport
-from fusedlab.observe.notebook import cell_number
-from fusedlab.observe.places import Owner, SourceLine, owner_of, where
+from fusedlab.observe.places import where
 from fusedlab.observe.tracebacks import without_our_frames
 
 
@@ -82,11 +80,7 @@ def details_of(report: Explanation) -> list[Block]:
 
 def raised(error: BaseException) -> Verdict:
     """With no class name, which differs between releases of PyTorch."""
-    frames = reversed(traceback.extract_tb(error.__traceback__))
-    frame = next((each for each in frames if owner_of(each.filename) is Owner.USER), None)
     sentence = re.split(r"(?<=\.) |\n", str(error).strip())[0].rstrip(".") or type(error).__name__
-    if frame is None:
+    if (line := error_line(error)) is None:
         return Verdict(f"Error: {sentence}.", False)
-    file, number, source = frame.filename, frame.lineno or 0, frame.line or ""
-    line = SourceLine(file, number, frame.name, source, None, None, cell=cell_number(file))
     return Verdict(f"Error on {where(line)}: {sentence}.", False, (line,))

@@ -1,7 +1,9 @@
 """A panel's two outputs: the live widget, and a still picture that the saved notebook keeps.
 
-A widget dies with its kernel. So the still is an ordinary output, which follows the controls, and
-which style sheets hide for as long as the widget lives.
+1. A widget dies with its kernel. So the still is an ordinary output, which follows the controls,
+   and which style sheets hide for as long as the widget lives.
+2. A dead kernel cannot say that it is dead. Style sheets read that from JupyterLab's toolbar.
+3. A page that was reloaded takes no update of an ordinary output. Then the panel says so.
 """
 
 import asyncio
@@ -13,18 +15,23 @@ from html import escape
 from typing import Any
 
 import ipywidgets as widgets
+from IPython import get_ipython
 from IPython.display import display
 
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.palette import MARKS, ORANGE
 from fusedlab.draw.raster import as_png
-from fusedlab.lab.blocks import Block, Content, Verdict
+from fusedlab.lab.blocks import Block, Content, Verdict, remark
 from fusedlab.lab.results import as_blocks
 from fusedlab.observe.interrupts import interrupt_safe
 
 WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 _SETTLE_SECONDS = 0.7  # a still takes longer to make than a redraw, so it waits for a pause
 _RUN_ALL = "Choose <b>Run ▸ Run All Cells</b> to bring it to life."
+_RELOADED = "Since the page was reloaded, a save keeps the old picture. Run the cell to renew it."
+_STILL_LIMIT = (1200, 2400)  # pixels
+_DEAD = "--fusedlab-opacity: .4; --fusedlab-events: none; --fusedlab-note: block"
+# An animation that has ended stays so. A kernel that starts later does not know this panel either.
 _LIVE_STYLE = f"""
 .fusedlab-panel .widget-toggle-buttons {{ display: flex; align-items: baseline; gap: 6px }}
 .fusedlab-panel .widget-toggle-buttons .widget-label {{ flex: none; width: auto }}
@@ -35,18 +42,31 @@ _LIVE_STYLE = f"""
 .fusedlab-busy .fusedlab-result {{ opacity: .35; transition: opacity .1s .25s }}
 .fusedlab-working {{ position: absolute; z-index: 1; right: 8px; visibility: hidden }}
 .fusedlab-busy .fusedlab-working {{ visibility: visible; transition: visibility 0s .25s }}
-.fusedlab-ended {{ display: none; border-left: 4px solid {ORANGE}; padding: 2px 10px }}
-.jupyter-widgets-disconnected .fusedlab-ended {{ display: block }}
-.jupyter-widgets-disconnected .fusedlab-working {{ display: none }}
-.fusedlab-controls.jupyter-widgets-disconnected {{ opacity: .4; pointer-events: none }}
+@keyframes fusedlab-dead {{ to {{ {_DEAD} }} }}
+.fusedlab-panel {{ animation: fusedlab-dead 1ms step-end paused forwards }}
+.jp-NotebookPanel:has(.jp-Toolbar-kernelName[aria-label="No Kernel"], [data-status="dead"])
+  .fusedlab-panel {{ animation-play-state: running }}
+.jp-NotebookPanel:has(.jp-Notebook-ExecutionIndicator:is([data-status="unknown"],
+  [data-status="connecting"], [data-status="disconnected"])) .fusedlab-panel,
+.fusedlab-panel.jupyter-widgets-disconnected {{ {_DEAD} }}
+.fusedlab-controls {{ opacity: var(--fusedlab-opacity); pointer-events: var(--fusedlab-events) }}
+.fusedlab-ended {{ display: var(--fusedlab-note, none); border-left: 4px solid {ORANGE};
+  padding: 2px 10px }}
+.fusedlab-working {{ opacity: calc(10 * var(--fusedlab-opacity, 1) - 4) }}
 .fusedlab-panel .jupyter-widgets-disconnected::before,
 .fusedlab-panel.jupyter-widgets-disconnected::before {{ display: none }}
 """
 # JupyterLab prints "model not found" for a widget whose kernel is gone.
 _STILL_STYLE = """
+.jp-OutputArea-child:has(> .jupyter-widgets):has(~ * .fusedlab-still):not(:has(.fusedlab-panel)),
 .jp-OutputArea-child:has(+ .jp-OutputArea-child .fusedlab-still):not(:has(.fusedlab-panel)) {
   display: none }
 """
+
+
+def request() -> dict[str, Any]:
+    """The header of the browser's message that the kernel is answering. Empty with no kernel."""
+    return getattr(get_ipython(), "parent_header", {}).get("header", {})
 
 
 class Screen:
@@ -54,7 +74,7 @@ class Screen:
         self._id = f"fusedlab-{secrets.token_hex(6)}"
         self._is_long = is_long
         self._still: list[Block] = []
-        self._is_stored, self._timer = False, None
+        self._is_stored, self._timer, self._page = False, None, request().get("session")
         self.output = widgets.HTML().add_class("fusedlab-result")
         self.progress = widgets.FloatProgress(max=1.0, layout={"height": "12px", "margin": "10px"})
         self.button = widgets.Button(description="Run", icon="play", button_style="primary")
@@ -66,13 +86,11 @@ class Screen:
         )
         top = widgets.VBox([self.controls, self._runner]).add_class("fusedlab-controls")
         ended = f'<div class="fusedlab-ended">The kernel has stopped or restarted. {_RUN_ALL}</div>'
-        notes = widgets.HTML(
+        notes = widgets.HTML(layout={"margin": "0"})
+        notes.value = (
             f"<style>{_LIVE_STYLE} .{self._id}, .jp-OutputArea-child:has(.{self._id}) "
             '{ display: none !important }</style><b class="fusedlab-working">Running…</b>'
-            + ended
-            * bool(controls or is_long),
-            layout={"margin": "0"},
-        )
+        ) + (ended if controls or is_long else "")
         self.box = widgets.VBox([top, notes, self.output]).add_class("fusedlab-panel")
 
     def open(self) -> None:
@@ -98,7 +116,8 @@ class Screen:
         self._runner.layout.display = None
 
     def draw(self, blocks: Sequence[Block], caption: str) -> None:
-        self.output.value = live_html(blocks)
+        is_reloaded = request().get("session") != self._page
+        self.output.value = live_html([*blocks, remark(_RELOADED)] if is_reloaded else blocks)
         self._still = as_blocks([caption or None, blocks])
         if self._is_stored:
             self._store_after_a_pause()
@@ -145,7 +164,7 @@ def verdict_text(blocks: Sequence[Block]) -> str:
 def still(blocks: Sequence[Block]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A mime bundle with its metadata: a picture for the reader, and the verdicts for nbval."""
     pictures = [picture for block in blocks if (picture := block.picture)]
-    page = reduce(Drawing.above, pictures, Drawing(1, 1, ""))
+    page = reduce(Drawing.above, pictures, Drawing(1, 1, "")).cropped(*_STILL_LIMIT)
     data = {
         "image/png": base64.b64encode(as_png(page)).decode(),
         "text/plain": verdict_text(blocks),

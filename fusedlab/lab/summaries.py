@@ -2,7 +2,9 @@
 
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +14,7 @@ from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.tables import size
 from fusedlab.lab.blocks import Block, Verdict, code, table
 from fusedlab.lab.results import as_blocks
-from fusedlab.memory.measure import MemoryReport, compare
+from fusedlab.memory.measure import MemoryReport, compare, measure
 
 _PARTS = {
     r"one of the variables needed for gradient computation": "a tensor that a node saved",
@@ -26,7 +28,17 @@ _PARTS = {
 
 
 def dissect(error: BaseException) -> list[Block]:
-    """A version error's whole message, and what each part of it means."""
+    """Show a version error's whole message, and what each part of it means.
+
+    Args:
+        error: What backward raised.
+
+    Returns:
+        Blocks, for a panel to return.
+
+    Example:
+        >>> blocks = lab.dissect(RuntimeError("is at version 1; expected version 0"))
+    """
     message = str(error)
     rows = [(m[0], meaning) for part, meaning in _PARTS.items() if (m := re.search(part, message))]
     blocks: list[Block] = [
@@ -37,7 +49,19 @@ def dissect(error: BaseException) -> list[Block]:
 
 
 def agree(results: Mapping[str, Tensor | Sequence[Tensor]], label: str = "") -> Verdict:
-    """Whether every variant gives the first one's tensors."""
+    """Say whether every variant gives the first one's tensors, by `torch.testing.assert_close`.
+
+    Args:
+        results: A tensor or a list of tensors, for each variant.
+        label: Put in front of the sentence.
+
+    Returns:
+        A verdict.
+
+    Example:
+        >>> lab.agree({"sum": torch.ones(2) + 1, "product": torch.ones(2) * 2}).text
+        'Both give the same results.'
+    """
     (first, right), *others = results.items()
     prefix = f"{label} · " if label else ""
     for name, got in others:
@@ -50,13 +74,39 @@ def agree(results: Mapping[str, Tensor | Sequence[Tensor]], label: str = "") -> 
 
 
 def times(seconds: Mapping[str, float]) -> Drawing:
-    """Timings as bars."""
+    """Draw timings as bars, in a unit that suits them.
+
+    Args:
+        seconds: By name, as `time_layers` gives them.
+
+    Returns:
+        A drawing, for a panel to return.
+
+    Example:
+        >>> chart = lab.times({"eager": 0.012, "fused": 0.004})
+    """
     unit, scale = ("ms", 1e3) if max(seconds.values()) > 5e-3 else ("µs", 1e6)
-    return bars({name: scale * time for name, time in seconds.items()}, unit)
+    return bars({name: scale * each for name, each in seconds.items()}, unit)
 
 
 def memory(reports: Mapping[str, MemoryReport], holders: bool = False) -> list[Block]:
-    """What each run holds for backward, and its picture. `holders` adds a table by node."""
+    """Say what each run holds for backward, and draw its memory.
+
+    Args:
+        reports: Results of `fusedlab.measure` or `fusedlab.estimate`, by name.
+        holders: Add a table by node.
+
+    Returns:
+        Blocks, for a panel to return.
+
+    Raises:
+        TypeError: If `reports` is empty.
+
+    Example:
+        >>> x = torch.ones(1024, requires_grad=True)
+        >>> lab.memory({"exp": fusedlab.measure(x.exp)})[0].text
+        'Held for backward: exp 4.0 KiB.'
+    """
     held = ", ".join(f"{name} {size(report.saved_bytes)}" for name, report in reports.items())
     how = " (estimated)" * any(report.estimated for report in reports.values())
     blocks = as_blocks([Verdict(f"Held for backward{how}: {held}.", None), compare(reports)])
@@ -64,3 +114,29 @@ def memory(reports: Mapping[str, MemoryReport], holders: bool = False) -> list[B
     nodes = dict.fromkeys(node for each in by_node for node in each)
     rows = [(node, *(size(each.get(node, 0)) for each in by_node)) for node in nodes]
     return [*blocks, table(["held by", *reports], rows)] if holders and rows else blocks
+
+
+class Cost(NamedTuple):
+    ms: float
+    mib: float  # at the peak, with the weights and the optimizer's state
+
+
+def cost(step: Callable[[], object]) -> Cost:
+    """Run a training step three times, for its time and its memory.
+
+    Args:
+        step: A function of no arguments.
+
+    Returns:
+        `ms` of the quicker of two runs, and `mib` of the third, when an optimizer has its state.
+
+    Example:
+        >>> lab.cost(lambda: torch.ones(2**18)).mib
+        1.0
+    """
+    seconds = []
+    for _ in range(2):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    return Cost(1000 * min(seconds), measure(step).total_bytes / 2**20)

@@ -1,5 +1,6 @@
 """The private PyTorch APIs that observing needs. `patches` holds the ones that are wrapped."""
 
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -321,6 +322,12 @@ def thread_state_restorer() -> Callable[[], None]:
         torch.set_grad_enabled(records)
 
     return restore
+
+
+def forget_compiled_kernels() -> None:
+    """Empty Inductor's caches in memory, where it keeps failed builds too. Those on disk stay."""
+    if inductor := sys.modules.get("torch._inductor.utils"):
+        inductor.clear_caches()
 
 
 def never_traced(function: F) -> F:

@@ -4,6 +4,7 @@ Python raises KeyboardInterrupt between any two instructions, so also halfway th
 or inside a callback from C++ that must not throw. There we hold it back until the next safe point.
 """
 
+import _thread
 import signal
 import sys
 import threading
@@ -47,6 +48,43 @@ def interrupt_safe(generator: Callable[P, Iterator[T]]) -> Callable[P, AbstractC
     """
     manager = contextmanager(generator)
     return wraps(generator)(lambda *args, **kwargs: _Guard(manager(*args, **kwargs)))
+
+
+@contextmanager
+def libraries_survive_interrupts() -> Iterator[None]:
+    """After Ctrl-C in this block, the same code can run again in the same process.
+
+    A package that is cut off in its import stays half made, so the interrupt waits for the import.
+    And Ctrl-C also ends Inductor's C++ compiler, whose failure it would remember.
+    """
+    outer, depth, is_due = signal.getsignal(signal.SIGINT), _imports_under_way(), False
+    if threading.current_thread() is not threading.main_thread() or not callable(outer):
+        yield
+        return
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        nonlocal is_due
+        if is_due := _imports_under_way() > depth:
+            threading.Timer(0.02, lambda: _thread.interrupt_main() if is_due else None).start()
+        else:
+            outer(number, frame)
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        try:
+            yield
+        finally:
+            was_due, is_due = is_due, False
+            signal.signal(signal.SIGINT, outer)
+            if was_due:
+                outer(signal.SIGINT, None)
+    except KeyboardInterrupt:
+        internals.forget_compiled_kernels()
+        raise
+
+
+def _imports_under_way() -> int:
+    return sum(frame.f_code.co_name == "_find_and_load" for frame in _outwards(sys._getframe()))
 
 
 class _Guard(Generic[T]):

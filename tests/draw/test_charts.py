@@ -3,9 +3,10 @@ import io
 import pytest
 from PIL import Image
 
-from fusedlab.draw.charts import bars, curves
+from fusedlab.draw.charts import bars, curves, points
 from fusedlab.draw.drawing import Box, Line
 from fusedlab.draw.raster import as_png
+from fusedlab.draw.tables import size
 from tests.draw.reading import texts
 
 
@@ -35,3 +36,22 @@ def test_a_stacked_drawing_keeps_both_parts_apart_in_its_picture():
     upper, lower = (image.getpixel((image.width // 2, image.height * n // 10)) for n in (3, 7))
     assert upper[0] > upper[1]
     assert lower[0] < lower[1]
+
+
+def test_a_negative_bar_goes_left_from_zero():
+    chart = bars({"a": -1, "b": 2, "c": float("nan")}, "")
+    left, right, _ = (shape for shape in chart.shapes if isinstance(shape, Box))
+    assert left.x + left.width == pytest.approx(right.x)
+    assert right.width == pytest.approx(2 * left.width)
+    assert left.x > texts(chart)["a"].x
+
+
+def test_one_far_point_does_not_squeeze_the_others():
+    shown = texts(points({"a": (50, 1), "b": (70, 2), "slow": (3000, 3)}, "ms", "MiB"))
+    first, second = (shown[key] for key in ("1  a: 50 ms, 1 MiB", "2  b: 70 ms, 2 MiB"))
+    assert second.y > first.y
+    assert shown["2"].x - shown["1"].x > 16
+
+
+def test_a_size_shows_a_quarter():
+    assert [size(int(n * 2**20)) for n in (7.25, 7.5, 7.31)] == ["7.25 MiB", "7.5 MiB", "7.3 MiB"]

@@ -1,10 +1,22 @@
+import base64
+import doctest
+import inspect
+import io
+import math
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 import torch
+from matplotlib import pyplot
 from matplotlib.figure import Figure
+from PIL import Image
 
 import fusedlab
 from fusedlab import lab
-from fusedlab.lab import kernels, screen
+from fusedlab.bench.compiler import compile_obstacle
+from fusedlab.lab import kernels, panels, screen
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +132,7 @@ def test_a_default_or_a_setting_may_be_an_options_value(shown):
     assert shown[-1]["text/plain"] == "• by value · relu 2"
 
 
-def spoiled():
+def overwrites():
     torch.ones(2, requires_grad=True).exp().add_(1).sum().backward()
 
 
@@ -135,7 +147,7 @@ def own_figure():
     [
         (lambda: fusedlab.measure(torch.ones, 999), "<svg"),
         (lambda: fusedlab.measure(torch.ones, 999).plot(), "<image"),
-        (lambda: fusedlab.explain(spoiled), "saved result at v0"),
+        (lambda: fusedlab.explain(overwrites), "saved result at v0"),
         (lambda: fusedlab.fuse(torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Dropout())), "<table"),
         (own_figure, "<image"),
         (lambda: own_figure().axes[0], "<image"),
@@ -206,3 +218,121 @@ def test_every_gpus_generator_is_seeded_and_put_back(monkeypatch):
     )
     assert lab.panel()(lambda: lab.verdict(str(states)))._blocks[0].text == "[0, 0]"
     assert states == ["the notebook's"] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "readout"),
+    [
+        ((1e-4, 1e-2), 1e-3, "0.0010"),
+        ((0.0, 1.0), 1 / 3, "0.3333333"),
+        ((0, 1), 0.5, "0.50"),
+        ((-math.pi, math.pi), 0.0, "0.000000"),
+        ((0.0, 0.8, 0.1), 0.3, "0.30"),
+        ((0, 1000, 250), 750, "750"),
+    ],
+)
+def test_a_slider_keeps_its_default_and_shows_it(kind, default, readout):
+    panel = lab.panel(rate=kind)(lambda rate=default: lab.verdict(repr(rate)))
+    slider = panel._controls["rate"].widget
+    assert format(slider.value, slider.readout_format) == readout
+    steps = round((slider.value - slider.min) / slider.step)
+    slider.value = slider.max
+    slider.value = slider.min + steps * slider.step  # where a browser puts it
+    assert panel._blocks[0].text == repr(default)
+
+
+@pytest.mark.parametrize(
+    ("kind", "default"),
+    [((1, 8), 9), ((0.0, 1.0), -0.1), ((0, 10, 5), 3), ((3, 1), 2), ((0, 1), "a")],
+)
+def test_a_slider_refuses_a_default_that_it_cannot_take(kind, default):
+    with pytest.raises(ValueError, match="depth"):
+        lab.panel(depth=kind)(lambda depth=default: None)
+
+
+@pytest.mark.parametrize("right", [4, 4.0, "4", torch.tensor(4)])
+def test_a_guess_may_be_a_number(right):
+    panel = lab.guess("How many?", [0, 4, 6])(lambda: right)
+    assert "was right" in move(panel, "your_guess", "4")
+    assert "was wrong" in move(panel, "your_guess", "0")
+
+
+def test_a_case_leaves_its_panel_as_it_is():
+    @lab.panel(n=(1, 3))
+    def slow(n):
+        yield 0.5, lab.verdict(f"ran {n}")
+
+    slow.case("other", n=3)
+    assert (slow._screen.progress.value, slow._blocks[0].text) == (1, "ran 2")
+
+
+def test_a_figure_that_is_left_open_goes_into_the_panel():
+    older = pyplot.figure()
+
+    @lab.panel(n=(1, 3))
+    def plots(n):
+        pyplot.figure()
+        pyplot.plot([0, 1 / (n - 1)])
+
+    assert move(plots, "n", 3).count("<image") == 1
+    assert "ZeroDivisionError" in move(plots, "n", 1)
+    assert pyplot.get_fignums() == [older.number]
+    pyplot.close(older)
+
+
+def test_a_still_picture_has_a_limit(shown):
+    @lab.panel()
+    def raises():
+        raise RuntimeError(("word " * 500 + "\n") * 4000)
+
+    width, height = Image.open(io.BytesIO(base64.b64decode(shown[-1]["image/png"]))).size
+    assert width < 1600
+    assert 2000 < height < 3100
+
+
+def test_clicks_that_waited_behind_a_run_start_no_other(monkeypatch):
+    runs, clock = [], [100.0]
+
+    def slow():
+        runs.append(len(runs))
+        yield 0.5
+        if len(runs) == 4:
+            raise KeyboardInterrupt
+
+    first, second = lab.panel()(slow), lab.panel()(slow)
+    monkeypatch.setattr(panels, "request", lambda: {"msg_type": "comm_msg"})
+    monkeypatch.setattr(panels, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(panels.Panel, "_stopped_at", 0)
+    for clicks, count in (([first, first], 3), ([first, first, second], 4), ([second], 5)):
+        for panel in clicks:
+            panel._screen.button.click()
+        assert len(runs) == count
+        assert ("Interrupted" in second._screen.output.value) == (count == 4)
+        clock[0] += 1
+
+
+def test_an_interrupt_waits_for_an_import_and_empties_inductors_caches(tmp_path, monkeypatch):
+    source = "import signal\nsignal.raise_signal(signal.SIGINT)\nis_whole = True\n"
+    (tmp_path / "stopped_halfway.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "torch._inductor.utils", inductor := Mock())
+
+    @lab.panel(imports=False)
+    def imports(imports):
+        if imports:
+            __import__("stopped_halfway")
+
+    assert "Interrupted" in move(imports, "imports", True)
+    assert sys.modules.pop("stopped_halfway").is_whole
+    inductor.clear_caches.assert_called_once()
+
+
+@pytest.mark.parametrize("name", lab.__all__)
+def test_the_example_in_each_docstring_runs(name):
+    if name == "inductor_calls" and compile_obstacle():
+        pytest.skip(compile_obstacle())
+    function, names = getattr(lab, name), {"lab": lab, "torch": torch, "fusedlab": fusedlab}
+    assert ("Args:" in function.__doc__) == bool(inspect.signature(function).parameters)
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0)
+    failed, tried = doctest.DocTestRunner().run(example)
+    assert (failed, tried > 0) == (0, True)
