@@ -1,4 +1,4 @@
-"""Write lesson 12 from the assignment: the same cells, with no solutions and no grading."""
+"""Write lesson 12 from the assignment: its own heading, and no solutions and no grading."""
 
 from pathlib import Path
 
@@ -7,6 +7,11 @@ from nbgrader.preprocessors import ClearSolutions
 from nbgrader.utils import is_grade
 
 ROOT = Path(__file__).parents[1]
+HEADING = """# 12 · Puzzles, for practice
+
+**This notebook is not the homework, and gets no marks.** It lacks the grader's tests.
+If your course has set these puzzles, fetch the notebook called *Homework: in-place puzzles*,
+and copy your answers there."""
 
 
 def derive() -> nbformat.NotebookNode:
@@ -14,7 +19,10 @@ def derive() -> nbformat.NotebookNode:
     ClearSolutions(code_stub={"python": ""}).preprocess(notebook, {})
     notebook.cells = [cell for cell in notebook.cells if not is_grade(cell)]
     for cell in notebook.cells:
-        cell.source, cell.metadata = cell.source.rstrip(), {}
+        cell.source = cell.source.rstrip()
+        del cell.metadata["nbgrader"]
+    _title, _how_to_hand_in, rules = notebook.cells[0].source.split("\n\n", 2)
+    notebook.cells[0].source = f"{HEADING}\n\n{rules}"
     return notebook
 
 

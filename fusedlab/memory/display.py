@@ -11,11 +11,17 @@ from fusedlab.observe.places import where
 _LARGEST = 6
 
 
+def peak(usage: Usage) -> str:
+    """The whole first, since that is what has to fit."""
+    whole, new = size(usage.total_bytes), size(usage.peak_bytes)
+    return f"peak {whole}" if whole == new else f"peak {whole}, of which {new} is new in this run"
+
+
 def summary(usage: Usage) -> str:
     how = f"Measured on {usage.device}"
     if usage.estimated:
         how = "Estimated for CUDA" if usage.device == "cuda" else "Estimated"
-    text = f"{how}: peak {size(usage.peak_bytes)}; {size(usage.saved_bytes)} held for backward."
+    text = f"{how}: {peak(usage)}; {size(usage.saved_bytes)} held for backward."
     return text + (f" Not counted: {'; '.join(usage.unseen)}." if usage.unseen else "")
 
 

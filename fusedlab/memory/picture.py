@@ -9,6 +9,7 @@ from fusedlab.draw.drawing import Box, Drawing, Line, Text
 from fusedlab.draw.palette import BLUE, GREEN, GREY, INK, ORANGE, PURPLE, SLATE, TEAL
 from fusedlab.draw.tables import format_cell, size, unit_for
 from fusedlab.memory.data import BudgetPart, Usage
+from fusedlab.memory.display import peak
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 640, 44, 450, 42
 _COLUMNS = 200  # each shows the highest of the samples that it stands for
@@ -48,9 +49,7 @@ class _Chart:
 
     def draw(self, name: str) -> Drawing:
         usage = self.usage
-        title = f"{name}{' (estimated)' * usage.estimated}: peak {size(usage.peak_bytes)}"
-        if size(usage.total_bytes) != size(usage.peak_bytes):
-            title += f", {size(usage.total_bytes)} in all"
+        title = f"{name}{' (estimated)' * usage.estimated}: {peak(usage)}"
         title += f"; {size(usage.saved_bytes)} held for backward"
         self.drawing.description = f"Memory over the step. {title}"
         self.drawing.add(Text(4, 10, title, 12.5, bold=True))

@@ -12,7 +12,20 @@ _FILLS = frozenset({"bernoulli_", "copy_", "fill_", "normal_", "random_", "unifo
 
 
 def bytes_moved(fn: Callable[[], object]) -> list[tuple[str, int]]:
-    """Run `fn`, and list each operator with the size of its operands and results. No timing."""
+    """Run a function, and count the bytes that each of its operators reads and writes.
+
+    Args:
+        fn: A function of no arguments.
+
+    Returns:
+        Each operator's name and bytes, in order. Views move none, and are left out.
+
+    Example:
+        >>> import torch
+        >>> from fusedlab import lab
+        >>> lab.bytes_moved(torch.ones(256).exp)
+        [('exp', 2048)]
+    """
     with naming_what_is_missing():
         from torch.utils._python_dispatch import TorchDispatchMode
     operators = []

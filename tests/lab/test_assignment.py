@@ -1,4 +1,4 @@
-"""The instructor's whole path: copy the assignment, release it, and autograde what comes back."""
+"""The instructor's whole path: release, fetch, submit, collect and autograde."""
 
 import copy
 import csv
@@ -8,10 +8,11 @@ import sys
 import sysconfig
 
 import nbformat
+from nbclient import NotebookClient
 
 from fusedlab.cli import main
 from fusedlab.lab.exercises.puzzles import PUZZLES
-from tests.lab.course import read
+from tests.lab.course import read, verdicts
 
 NOTEBOOK = "puzzles/puzzles.ipynb"
 # It hangs in the middle of a check, and sleeps so as to cost no CPU.
@@ -25,39 +26,68 @@ def twice_plus_one(x):
 """
 
 
-def nbgrader(course, *arguments):
-    command = [sys.executable, "-m", "nbgrader", *arguments]
+def nbgrader(folder, *arguments):
+    """The course's folder and the student's lie side by side, with the exchange."""
+    command = [sys.executable, "-m", "nbgrader", *arguments, "--CourseDirectory.course_id=fusedlab"]
+    command += [f"--Exchange.root={folder.parent / 'exchange'}"]
     path = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]  # it runs `alembic`
-    env = os.environ | {"JUPYTER_DATA_DIR": str(course / "data"), "PATH": path}
-    result = subprocess.run(command, cwd=course, env=env, capture_output=True, text=True)
+    env = os.environ | {"JUPYTER_DATA_DIR": str(folder / "data"), "PATH": path}
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+    return result.stderr
 
 
-def submit(course, student, released, answers):
+def answered(released, answers):
     notebook = copy.deepcopy(released)
     for cell in notebook.cells:
         cell.source = answers.get(cell.id, cell.source)
-    path = course / "submitted" / student / NOTEBOOK
-    path.parent.mkdir(parents=True)
-    nbformat.write(notebook, path)
+    return notebook
 
 
-def test_release_and_autograde(tmp_path):
-    assert main(["assignment", str(tmp_path)]) == 0
-    nbgrader(tmp_path, "generate_assignment", "puzzles")
-    source, released = (nbformat.read(tmp_path / at / NOTEBOOK, 4) for at in ("source", "release"))
+def test_from_release_to_grades(tmp_path):
+    course, home, exchange = (tmp_path / name for name in ("course", "home", "exchange"))
+    home.mkdir()
+    exchange.mkdir()
+    assert main(["assignment", str(course)]) == 0
+    nbgrader(course, "generate_assignment", "puzzles")
+    nbgrader(course, "release_assignment", "puzzles")
+    nbgrader(home, "fetch_assignment", "puzzles")
+    source, released = (nbformat.read(at / NOTEBOOK, 4) for at in (course / "source", home))
+    lesson = read("12_puzzles.ipynb")
     tasks = [cell.source.rstrip() for cell in released.cells if not cell.metadata.nbgrader.grade]
-    assert tasks == [cell.source for cell in read("12_puzzles.ipynb").cells]
+    assert tasks[1:] == [cell.source for cell in lesson.cells[1:]]
+    assert ("Hand in this file" in tasks[0], "not the homework" in tasks[0]) == (True, False)
+    assert "not the homework" in lesson.cells[0].source
 
     parts = {cell.id: cell.source.partition("# BEGIN SOLUTION") for cell in source.cells}
     solutions = {cell: solution for cell, (_, _, solution) in parts.items() if solution}
-    submit(tmp_path, "hangs", released, solutions | {"no-new-tensor": HANGS})
-    submit(tmp_path, "solutions", released, solutions)
-    submit(tmp_path, "starters", released, {})
-    nbgrader(tmp_path, "autograde", "puzzles")
-    nbgrader(tmp_path, "export")
-    with (tmp_path / "grades.csv").open() as file:
+    some = {
+        id: answer for at, (id, answer) in enumerate(solutions.items(), 1) if at in (1, 3, 7, 9)
+    }
+    half = answered(released, some | {"a-step-by-hand": "def step(w, rate:"})
+    NotebookClient(half).execute()  # Run All, which stops at an error that is not expected
+    assert verdicts(half)[-1].startswith("• 7 of 40 points")
+    nbformat.write(half, home / NOTEBOOK)
+    nbgrader(home, "submit", "puzzles")
+    nbgrader(course, "collect", "puzzles")
+    (student,) = (folder.name for folder in (course / "submitted").iterdir())
+
+    others = {
+        "hangs": answered(released, solutions | {"no-new-tensor": HANGS}),
+        "solutions": answered(released, solutions),
+        "practice": answered(lesson, solutions),
+    }
+    for name, notebook in others.items():
+        (course / "submitted" / name / "puzzles").mkdir(parents=True)
+        nbformat.write(notebook, course / "submitted" / name / NOTEBOOK)
+    (warning,) = (
+        line for line in nbgrader(course, "autograde", "puzzles").splitlines() if "gets 0" in line
+    )
+    assert "practice" in warning
+    nbgrader(course, "export")
+    with (course / "grades.csv").open() as file:
         rows = list(csv.DictReader(file))
     scores = {row["student_id"]: float(row["score"]) for row in rows}
-    assert scores == {"hangs": 40 - PUZZLES["no new tensor"].points, "solutions": 40, "starters": 0}
+    lost = PUZZLES["no new tensor"].points
+    assert scores == {student: 7, "hangs": 40 - lost, "solutions": 40, "practice": 0}
     assert {float(row["max_score"]) for row in rows} == {40}

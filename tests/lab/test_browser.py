@@ -39,6 +39,21 @@ def slow(n=1):
     return lab.verdict(f"n is {n}"), lab.bars({"n": n}, "")""",
     "lab.show(lab.bars({'no controls': 1}, ''))",
 ]
+STATE_CELLS = [
+    "import sys, time\nfrom matplotlib import pyplot as plt\nfrom fusedlab import lab\nruns = []",
+    """@lab.panel(lr=(1e-4, 1e-2))
+def plots(lr=1e-3):
+    print("a warning", file=sys.stderr) if not runs else None
+    plt.plot([0, lr])
+    plt.show()
+    return lab.verdict(f"lr is {lr}"), lab.bars({"loss": -1.5, "gain": 3}, "")""",
+    """@lab.panel()
+def long():
+    runs.append(1)
+    yield 0.5
+    time.sleep(60 * (len(runs) == 2))
+    return lab.verdict(f"run {len(runs)}")""",
+]
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +68,8 @@ def server(tmp_path_factory):
         nbformat.write(notebook, home / "notebooks/teacher.ipynb")
         notebook.cells = [nbformat.v4.new_code_cell(STEPPER)]
         nbformat.write(notebook, home / "notebooks/pictures.ipynb")
+        notebook.cells = [nbformat.v4.new_code_cell(cell) for cell in STATE_CELLS]
+        nbformat.write(notebook, home / "notebooks/state.ipynb")
         yield address
 
 
@@ -109,6 +126,7 @@ def test_a_panel_survives_the_stop_button_a_narrow_window_a_restart_and_a_second
         command(page, "notebook:interrupt-kernel")
         expect(panel.locator(".fusedlab-verdict")).to_contain_text("Interrupted", **patiently)
         expect(panel.get_by_role("button", name="Run")).to_be_visible()
+        page.wait_for_timeout(500)  # what comes sooner counts as made before the stop
         panel.locator(".noUi-handle").press("ArrowRight")
         expect(stills.first).to_have_attribute("alt", "• n is 3", **patiently)
 
@@ -142,3 +160,45 @@ def test_a_stepper_fits_the_window_or_keeps_its_scroll_position(server):
         expect(result).not_to_contain_text("Version error")
         assert result.evaluate("box => box.scrollLeft") == 50
         assert back.evaluate("button => button.scrollWidth <= button.clientWidth")
+
+
+def test_a_panel_tells_the_truth_about_its_settings_its_runs_and_its_kernel(server):
+    patiently = {"timeout": 60_000}
+    with lesson_after_run_all(server, "state.ipynb") as page:
+        plots, long = (page.locator(".fusedlab-panel").nth(at) for at in (0, 1))
+        expect(long).to_contain_text("run 1", **patiently)
+        expect(plots.locator(".widget-readout")).to_have_text("0.0010")
+        expect(plots.locator(".fusedlab-verdict")).to_have_text("• lr is 0.001")
+        plots.locator(".noUi-handle").press("ArrowRight")
+        expect(plots.locator(".fusedlab-verdict")).to_have_text("• lr is 0.0011", **patiently)
+        expect(plots.locator("image")).to_have_count(1)
+
+        run = long.get_by_role("button", name="Run")
+        run.evaluate("button => { button.click(); button.click() }")
+        expect(long.get_by_text("Running…")).to_be_visible(**patiently)
+        command(page, "notebook:interrupt-kernel")
+        expect(long).to_contain_text("Interrupted", **patiently)
+        page.wait_for_timeout(1000)
+        expect(long).to_contain_text("Interrupted")
+        run.click()
+        expect(long).to_contain_text("run 3", **patiently)
+
+        command(page, "docmanager:save")
+        page.reload()
+        page.wait_for_function(IDLE)
+        plots.locator(".noUi-handle").press("ArrowRight")
+        expect(plots).to_contain_text("a save keeps the old picture", **patiently)
+        expect(plots.get_by_text("has stopped or restarted")).to_be_hidden()
+
+        session = "jupyterapp.shell.currentWidget.sessionContext"
+        for change in ("shutdown()", "changeKernel({name: 'python3'}).then(() => null)"):
+            page.evaluate(f"{session}.{change}")
+            expect(plots.get_by_text("has stopped or restarted")).to_be_visible(**patiently)
+        page.wait_for_function(IDLE)
+        expect(plots.locator(".fusedlab-controls")).to_have_css("pointer-events", "none")
+
+        page.reload()
+        page.wait_for_function(IDLE)
+        expect(page.get_by_text("model not found")).to_have_count(2, **patiently)
+        shown = page.locator(".jp-Notebook").inner_text()
+        assert ("model not found" in shown, "a warning\n" in shown) == (False, True)
