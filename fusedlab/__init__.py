@@ -62,6 +62,6 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """`%load_ext fusedlab` adds the `%%explain` cell magic."""
-    from fusedlab.faults.magic import register
+    from fusedlab.magic import register
 
     register(shell)

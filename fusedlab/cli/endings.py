@@ -1,13 +1,22 @@
 """The ways in which a run can end early, each of which still has to give a report."""
 
+import atexit
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import count
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from torch import Tensor
+
+from fusedlab.observe.files import files_open_for_writing
+from fusedlab.observe.objects import STATEFUL, walk
+from fusedlab.observe.places import Owner, owner_of
 from fusedlab.observe.steps import after_each_step
 
 
@@ -27,6 +36,8 @@ def stopping_after(steps: int | None, say: Callable[[str], None]) -> Iterator[No
             say(f"Stopped after {steps} optimizer step{'s' * (steps > 1)}.")
         has_threads = any(not each.daemon for each in threading.enumerate()[1:])
         if step > steps or has_threads or threading.current_thread().daemon:
+            for file in files_open_for_writing():
+                file.flush()
             os._exit(0)
         raise _Enough
 
@@ -64,3 +75,38 @@ def before_sudden_exit(
         os._exit = exit_now
         if on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # until this rank has reported
+
+
+@contextmanager
+def ending_as_python_does() -> Iterator[Callable[[], None]]:
+    """Gives a call that runs the script's exit handlers, and then frees its variables."""
+    register, modules, handlers = atexit.register, set(sys.modules) - {"__main__"}, []
+
+    def noting(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if owner_of(sys._getframe(1).f_code.co_filename) is Owner.USER:
+            handlers.append(partial(function, *args, **kwargs))
+        return register(function, *args, **kwargs)
+
+    def end() -> None:
+        while handlers:
+            atexit.unregister((handler := handlers.pop()).func)
+            with suppress(Exception):
+                handler()
+        for name in set(sys.modules) - modules:
+            names = getattr(sys.modules[name], "__dict__", {})
+            file = names.get("__file__")
+            if isinstance(file, str) and os.path.isabs(file) and owner_of(file) is Owner.USER:
+                names.update({key: None for key, value in names.items() if _holds_tensors(value)})
+
+    atexit.register = noting  # type: ignore[assignment]
+    try:
+        yield end
+    finally:
+        atexit.register = register
+
+
+def _holds_tensors(value: object) -> bool:
+    """Other variables stay, since a library may yet call the script's functions."""
+    is_code = issubclass(type(value), (type, ModuleType, FunctionType))
+    found = () if is_code else walk({"": value}, limit=200)
+    return any(issubclass(type(each.value), (Tensor, *STATEFUL)) for each in found)

@@ -2,24 +2,27 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
-from contextlib import ExitStack, suppress
+import traceback
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from fusedlab.autofix.patch import Patch
+from fusedlab.autofix.programs import Script, compile_file
+from fusedlab.autofix.rerun import ForkServer, fork_server, release_device_memory
+from fusedlab.autofix.search import find_patch
+from fusedlab.autofix.trial import Plan, Result
 from fusedlab.cli.arguments import output_file, positive_integer
-from fusedlab.cli.endings import before_sudden_exit, stopping_after
+from fusedlab.cli.endings import before_sudden_exit, ending_as_python_does, stopping_after
 from fusedlab.cli.ranks import Rank
 from fusedlab.cli.reporter import Reporter
 from fusedlab.faults.explain import fill_in, recording
-from fusedlab.faults.fixes.patch import Patch
-from fusedlab.faults.fixes.search import find_patch
-from fusedlab.faults.fixes.standby import Runner, standby
-from fusedlab.faults.programs import Script, compile_file
 from fusedlab.faults.recorder import Recorder
 
 
@@ -27,14 +30,17 @@ def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "explain",
         help="run a script and name the lines behind its in-place faults",
-        usage="%(prog)s [--diff | --fix] [--steps N] [--json FILE] [--html FILE] "
+        usage="%(prog)s [(--diff | --fix) [--choice N]] [--steps N] [--json FILE] [--html FILE] "
         "(script.py | -m module) [ARG ...]",
         allow_abbrev=False,
     )
     again = "; runs the program several more times"
-    mending = parser.add_mutually_exclusive_group()
-    mending.add_argument("--diff", action="store_true", help=f"print a proved patch{again}")
-    mending.add_argument("--fix", action="store_true", help=f"write a proved patch{again}")
+    fixing = parser.add_mutually_exclusive_group()
+    fixing.add_argument("--diff", action="store_true", help=f"print a proved patch{again}")
+    fixing.add_argument("--fix", action="store_true", help=f"write a proved patch{again}")
+    parser.add_argument(
+        "--choice", type=positive_integer, metavar="N", help="take this repair of a stale graph"
+    )
     parser.add_argument(
         "--steps", type=positive_integer, metavar="N", help="stop after N optimizer steps"
     )
@@ -64,13 +70,17 @@ class _Run:
         title = f"fusedlab explain {Path(script.argv[0]).name}"
         self._reporter = Reporter(title, arguments.json, arguments.html, rank)
         self._report = self._reporter.report
-        mends = arguments.diff or arguments.fix
-        self._run_again = cleanup.enter_context(standby(script)) if mends else None
+        self._server: ForkServer | None = None
+        if arguments.diff or arguments.fix:
+            self._server = cleanup.enter_context(fork_server())
+            self._server.start(in_a_new_python=False)
         self._start, self._folder = time.monotonic(), os.getcwd()
 
     def status(self) -> int:
         with (
             suppress(BaseException),
+            ending_as_python_does() if self._server else nullcontext() as self._end_script,
+            self._server.backup.installed() if self._server else nullcontext(),
             recording(self._report, sys._getframe()) as recorder,
             before_sudden_exit(partial(self._exits, recorder), on_sigterm=self._rank.of > 1),
             stopping_after(self._arguments.steps, self._reporter.say),
@@ -81,7 +91,7 @@ class _Run:
 
     def _exits(self, recorder: Recorder, error: BaseException | None) -> int:
         fill_in(self._report, recorder)
-        self._report.error = error
+        self._report.error, self._end_script = error, None  # its threads are still running
         with self._cleanup:
             return self._finish()
 
@@ -89,24 +99,38 @@ class _Run:
         self._reporter.ended()
         has_error = self._report.error is not None
         fails = has_error or bool(self._report.findings)
-        if self._run_again and self._report.findings:
-            patch = self._patch(self._run_again)
+        if self._server and self._report.findings:
+            patch = self._patch(self._server)
             self._reporter.show(patch)
-            fails = not patch.is_written
+            fails = not (patch.is_written and patch.is_complete)
         self._rank.has_reported(fails, after_error=has_error)
         return int(fails)
 
-    def _patch(self, run_again: Runner) -> Patch:
+    def _patch(self, server: ForkServer) -> Patch:
         interrupted = Patch("No patch: interrupted. `--steps N` makes each run shorter.")
         if isinstance(self._report.error, KeyboardInterrupt):
             return interrupted
-        os.chdir(self._folder)  # for the names in the diff
-        self._reporter.say("Looking for a patch, for which the program may run several more times.")
         seconds = time.monotonic() - self._start
+        if self._end_script:
+            self._end_script()
+        if self._report.error:
+            traceback.clear_frames(self._report.error.__traceback__)
+        release_device_memory()
+        with suppress(ValueError):  # on any thread but the main one
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # and not the script's
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.chdir(self._folder)  # for the names in the diff
+
+        def rerun(plan: Plan) -> Result:
+            count_run()
+            return server.run(self._script, plan)
+
         try:
-            patch = find_patch(self._report, run_again, self._arguments.steps, seconds)
+            with self._reporter.progress() as count_run:
+                patch = find_patch(self._report, rerun, self._arguments.steps, seconds)
         except KeyboardInterrupt:
             return interrupted
+        patch = patch.choosing(self._arguments.choice)
         return patch.applied() if self._arguments.fix else patch
 
 
@@ -115,6 +139,8 @@ def _problem(script: Script, arguments: argparse.Namespace, rank: Rank) -> str |
     outputs = [path.resolve() for path in (arguments.json, arguments.html) if path]
     if len({path.resolve(), *outputs}) <= len(outputs):
         return "the script, --json and --html must be different files"
+    if arguments.choice and not (arguments.diff or arguments.fix):
+        return "--choice needs --diff or --fix"
     if rank.of > 1 and (arguments.diff or arguments.fix):
         return "--diff and --fix need a run in one process, as with --nproc-per-node 1"
     if script.is_module:

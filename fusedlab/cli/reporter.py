@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+from fusedlab.autofix.patch import Patch
 from fusedlab.cli.ranks import Rank
 from fusedlab.faults.data import Finding
 from fusedlab.faults.display.text import finding_text, headline
 from fusedlab.faults.explain import SHOWN, Explanation, fill_in
-from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
 
 
@@ -57,9 +58,26 @@ class Reporter:
         self._stderr.write("\n" + self._rank.label(text + "\n"))
         self._stderr.flush()
 
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[], None]]:
+        """A dot for each rerun."""
+
+        def write(text: str) -> None:
+            self._stderr.write(text)
+            self._stderr.flush()
+
+        write("\nTrying edits, for which the program runs again ")
+        try:
+            yield partial(write, ".")
+        finally:
+            write("\n")
+
     def show(self, patch: Patch) -> None:
         self.report.patch = patch
         self._write_files(self.report)
+        for finding in self.report.findings:
+            if any(choice.diff for choice in finding.choices):
+                self.say(finding_text(finding))
         self.say(patch.verdict)
         with contextlib.suppress(ValueError, OSError):
             self._stdout.buffer.write(patch.encoded_diff)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.html import page_html, preformatted_html, verdict_html
@@ -17,7 +17,6 @@ from fusedlab.faults.data import Event, EventKind, Finding, Timeline
 from fusedlab.faults.display.graph import draw_graph
 from fusedlab.faults.display.text import finding_html, finding_text, headline
 from fusedlab.faults.display.timeline import draw_timeline
-from fusedlab.faults.fixes.patch import Patch
 from fusedlab.faults.recorder import Recorder
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.tracebacks import first_line, summary, without_our_frames
@@ -25,6 +24,17 @@ from fusedlab.observe.tracebacks import first_line, summary, without_our_frames
 FORMAT_VERSION = 1
 SHOWN = 5  # findings in full; the rest get a headline each
 _NOT_IN_JSON = ("events", "graph", "span", "suggestion")
+
+
+class PatchResult(Protocol):
+    """What a report shows of the work of `fusedlab.autofix`."""
+
+    @property
+    def verdict(self) -> str: ...
+    @property
+    def diff(self) -> str: ...
+    @property
+    def shown(self) -> str: ...
 
 
 @dataclass(repr=False)
@@ -52,7 +62,7 @@ class Explanation:
     timeline: Timeline = field(default_factory=lambda: Timeline(()))
     blind_spots: list[str] = field(default_factory=list)
     _error_is_explained: bool = False
-    patch: Patch | None = None
+    patch: PatchResult | None = None
 
     @property
     def verdict(self) -> str:
@@ -127,8 +137,8 @@ class Explanation:
             blocks += [embed(draw_timeline(self.timeline))] if self.timeline.events else []
         blocks += [verdict_html(text, None) for text in self._unseen()]
         if self.patch:
-            blocks.append(verdict_html(self.patch.verdict, True if self.patch.changes else None))
-            blocks += [preformatted_html(self.patch.shown)] if self.patch.changes else []
+            blocks.append(verdict_html(self.patch.verdict, True if self.patch.diff else None))
+            blocks += [preformatted_html(self.patch.shown)] if self.patch.diff else []
         return f'<div class="tex2jax_ignore">{"".join(blocks)}</div>'
 
     def _findings_text(self) -> str:

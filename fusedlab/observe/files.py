@@ -1,14 +1,16 @@
-"""Copy on write for files. A program sees its own checkpoints and logs, and the disk does not.
+"""Keep files as they were. Under an `Overlay` a program sees its own writes, and the disk does not.
 
 1. Python's file functions, `torch.save` and `sqlite3.connect` are replaced, under every name that a
    loaded module has for them. Each changed path gets a copy under one temporary folder.
 2. A file that was already open takes no writes, and one that is left open goes on to the real path.
 3. Another program could change any file, so starting one can be refused.
+4. A `Backup` lets the writes happen, and keeps what they replace. An overlay can start from there.
 
 A C library that opens files by itself gets past this. `autofix/isolate.py` has the kernel stop it.
 """
 
 import gc
+import glob
 import io
 import os
 import shutil
@@ -18,9 +20,10 @@ import sys
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, wraps
+from itertools import chain, compress
 from types import ModuleType
 from typing import Any
 
@@ -35,7 +38,7 @@ Function = Callable[..., Any]
 
 
 class Overlay:
-    """Paths under the `free` folders are really written. A folder's listing shows no new files.
+    """Paths under the `free` folders are really written.
 
     `applies` says whether the running code is the program's.
     """
@@ -56,17 +59,17 @@ class Overlay:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._reconnect_open_files)
-            stack.callback(setattr, self, "_applies", lambda: False)  # for names bound meanwhile
-            for file in _files_open_for_writing():
+            for file in files_open_for_writing():
                 stack.callback(self._mute(file))
-            replacements = self._replacements()
-            modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
-            for owner in (*modules, subprocess.Popen):
-                for name, value in vars(owner).copy().items():
-                    if id(value) in replacements:
-                        stack.callback(setattr, owner, name, value)
-                        setattr(owner, name, replacements[id(value)])
+            stack.enter_context(_replaced(self._replacements()))
+            stack.callback(setattr, self, "_applies", lambda: False)  # for names bound meanwhile
             yield
+
+    def start_from(self, backup: str, created: list[str]) -> None:
+        """Rule 4. These are a `Backup`'s `root` and `created`."""
+        if os.path.isdir(backup):
+            shutil.copytree(backup, self._root, copy_function=os.link, dirs_exist_ok=True)
+        self._removed += (self._copy_path(path) + os.sep for path in created)
 
     def is_free(self, path: str) -> bool:
         """Whether the program may really change it. Users keep files in shared memory too."""
@@ -79,7 +82,9 @@ class Overlay:
         table: list[tuple[list[Function], Function]] = [
             ([open], self._open),
             ([os.open], self._open_descriptor),
-            ([os.stat, os.lstat, os.listdir, os.scandir, os.access, os.readlink], self._read),
+            ([os.stat, os.lstat, os.access, os.readlink], self._read),
+            ([os.listdir], self._list),
+            ([os.scandir], self._scan),
             (_in_os("mkdir chmod chown utime truncate mkfifo"), self._write),
             ([internals.checkpoint_writer()], self._overwrite),
             ([sqlite3.connect], self._open_database),
@@ -87,30 +92,11 @@ class Overlay:
             ([os.rename, os.replace], self._move),
             ([os.symlink, os.link], self._link),
         ]
-        found = {id(f): self._redirected(f, how) for functions, how in table for f in functions}
+        found = _redirections(table, lambda: self._applies())
         if not self._may_start_programs:
             starters = [*_in_os("system execv execve forkpty"), subprocess.Popen.__init__]
             found |= {id(each): self._refused(each) for each in starters}
         return found
-
-    def _redirected(self, original: Function, redirect: Function) -> Function:
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            for name in ("file", "path", "src", "database"):
-                if name in kwargs and not args:
-                    args = (kwargs.pop(name),)
-            has_path = args and isinstance(args[0], (str, bytes, os.PathLike))
-            is_direct = _is_inside.get() or kwargs.get("dir_fd") is not None
-            if not has_path or is_direct or not self._applies():
-                return original(*args, **kwargs)
-            token = _is_inside.set(True)
-            try:
-                return redirect(original, os.fspath(args[0]), *args[1:], **kwargs)
-            finally:
-                _is_inside.reset(token)
-
-        return wraps(original, updated=())(
-            partial(replacement)
-        )  # like a built-in, it binds no self
 
     def _refused(self, original: Function) -> Function:
         @wraps(original)
@@ -145,10 +131,26 @@ class Overlay:
                 os.makedirs(copy, exist_ok=True)
             elif self._current(path) == path and os.path.isfile(path):
                 shutil.copyfile(path if contents else os.devnull, copy)
+            elif os.path.isfile(copy) and os.stat(copy).st_nlink > 1:  # it is still the backup's
+                os.replace(shutil.copyfile(copy if contents else os.devnull, copy + "~"), copy)
         return copy
 
     def _read(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         return call(self._current(path), *args, **kwargs)
+
+    def _list(self, call: Function, path: Any) -> list[Any]:
+        return [entry.name for entry in self._scan(os.scandir, path)]
+
+    def _scan(self, call: Function, path: Any) -> Any:
+        copy = self._copy_path(os.path.realpath(path))
+        has_changes = os.path.isdir(copy) or any(each.startswith(copy) for each in self._removed)
+        if self.is_free(path) or not has_changes or isinstance(path, bytes):
+            return call(self._current(path))
+        entries = {}
+        for folder in dict.fromkeys([self._current(path), *[copy] * os.path.isdir(copy)]):
+            entries |= {each.name: _Entry(each, path) for each in call(folder)}
+        is_there = (os.path.lexists(self._current(each.path)) for each in entries.values())
+        return _Listing(list(compress(entries.values(), is_there)))
 
     def _write(self, call: Function, path: Any, *args: Any, **kwargs: Any) -> Any:
         return call(self._copied(path), *args, **kwargs)
@@ -226,6 +228,140 @@ class Overlay:
                 _raw(file).write = partial(_write_to_real_path, weakref.proxy(_raw(file)), path)
 
 
+class _Entry:
+    """An `os.DirEntry` under the path that the program knows."""
+
+    def __init__(self, entry: os.DirEntry[str], folder: str) -> None:
+        self._entry, self.path = entry, os.path.join(folder, entry.name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+
+class _Listing(chain):
+    """What `os.scandir` returns."""
+
+    def __enter__(self) -> "_Listing":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    close = __exit__
+
+
+class Backup:
+    """Rule 4. Each file is copied under `root` before its first change."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self.created = root, list[str]()
+        self._seen: set[str] = set()
+
+    @interrupt_safe
+    def installed(self) -> Iterator[None]:
+        process, is_over = os.getpid(), False
+        changes = _in_os("mkdir truncate remove unlink rmdir rename replace symlink link")
+        table: list[tuple[list[Function], Function]] = [
+            ([open], self._open),
+            ([os.open], self._open_descriptor),
+            ([*changes, shutil.rmtree, internals.checkpoint_writer()], self._change),
+            ([sqlite3.connect], self._open_database),
+        ]
+        with _replaced(_redirections(table, lambda: not is_over and os.getpid() == process)):
+            try:
+                yield
+            finally:
+                is_over = True
+
+    def _open(self, call: Function, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if set(mode) & set("wax+"):
+            self._keep(os.path.realpath(path))
+        return call(path, mode, *args, **kwargs)
+
+    def _open_descriptor(
+        self, call: Function, path: Any, flags: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        if flags & _WRITING and not os.path.isdir(path):
+            self._keep(os.path.realpath(path))
+        return call(path, flags, *args, **kwargs)
+
+    def _open_database(self, call: Function, name: Any, *args: Any, **kwargs: Any) -> Any:
+        path = os.fsdecode(name).removeprefix("file:").partition("?")[0]
+        for each in [path, f"{path}-wal"] * (path not in ("", ":memory:")):
+            self._keep(os.path.realpath(each))
+        return call(name, *args, **kwargs)
+
+    def _change(self, call: Function, *args: Any, **kwargs: Any) -> Any:
+        paths = [each for each in args if isinstance(each, (str, bytes, os.PathLike))]
+        for path in paths[1:] if call.__name__ in ("link", "symlink") else paths:
+            if not (call.__name__ == "mkdir" and os.path.lexists(path)):
+                self._keep(_whole(path))
+        return call(*args, **kwargs)
+
+    def _keep(self, path: Any) -> None:
+        if (path := os.fsdecode(path)) in self._seen:
+            return
+        self._seen.add(path)
+        if os.path.dirname(path) in self.created:
+            return
+        copy = self.root + os.path.splitdrive(path)[1]
+        with suppress(OSError):  # a full disk must not stop the program
+            if not os.path.lexists(path):
+                self.created += [path] * os.path.isdir(os.path.dirname(path))
+            elif os.path.isfile(path):
+                os.makedirs(os.path.dirname(copy), exist_ok=True)
+                os.replace(shutil.copy2(path, copy + "~"), copy)
+            elif os.path.isdir(path) and not os.path.islink(path):
+                os.makedirs(copy, exist_ok=True)
+                for name in os.listdir(path):
+                    self._keep(os.path.join(path, name))
+
+
+def _redirections(
+    table: list[tuple[list[Function], Function]], applies: Callable[[], bool]
+) -> dict[int, Function]:
+    """By the id of the original. Each redirect gets the original, and then its arguments."""
+
+    def redirected(original: Function, redirect: Function) -> Function:
+        @wraps(original, updated=())
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            for name in ("file", "path", "src", "database"):
+                if name in kwargs and not args:
+                    args = (kwargs.pop(name),)
+            args = args or (".",) * (original.__name__ in ("listdir", "scandir"))
+            has_path = args and isinstance(args[0], (str, bytes, os.PathLike))
+            is_direct = _is_inside.get() or kwargs.get("dir_fd") is not None
+            if not has_path or is_direct or not applies():
+                return original(*args, **kwargs)
+            token = _is_inside.set(True)
+            try:
+                return redirect(original, os.fspath(args[0]), *args[1:], **kwargs)
+            finally:
+                _is_inside.reset(token)
+
+        return replacement
+
+    return {id(each): redirected(each, how) for functions, how in table for each in functions}
+
+
+@contextmanager
+def _replaced(replacements: dict[int, Function]) -> Iterator[None]:
+    """Rule 1. From Python 3.13 on, a class in `glob` has names for some of them."""
+    modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
+    classes = [each for each in vars(glob).values() if isinstance(each, type)]
+    with ExitStack() as stack:
+        for owner in (*modules, *classes, subprocess.Popen):
+            for name, value in vars(owner).copy().items():
+                is_static = type(value) is staticmethod
+                if new := replacements.get(id(value.__func__ if is_static else value)):
+                    stack.callback(setattr, owner, name, value)
+                    setattr(owner, name, staticmethod(new) if is_static else new)
+        yield
+
+
 def _write_to_real_path(raw: Any, path: str, data: Any) -> int:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with io.FileIO(path, raw.mode) as real:
@@ -234,7 +370,7 @@ def _write_to_real_path(raw: Any, path: str, data: Any) -> int:
     return raw.write(data)
 
 
-def _files_open_for_writing() -> list[Any]:
+def files_open_for_writing() -> list[Any]:
     """The outermost object for each, such as a text file and not its buffer."""
     layers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
     files = [each for each in gc.get_objects() if type(each) in layers]

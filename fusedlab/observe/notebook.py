@@ -2,16 +2,14 @@
 
 import linecache
 import sys
-from typing import Any
 
 _our_cells: dict[str, int] = {}
 
 
-def file_for_cell(shell: Any, text: str, number: int) -> str:
-    """A name under which to compile text that stands for this cell."""
-    file = shell.compile.cache(text, number)
+def add_cell(file: str, text: str, number: int) -> None:
+    """Make known that what is compiled under this name stands for that cell."""
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     _our_cells[file] = number
-    return file
 
 
 def cell_number(file: str) -> int | None:

@@ -26,8 +26,8 @@ class Variable(NamedTuple):
 
 def variable_name(base: Tensor) -> str | None:
     """A variable that holds this tensor or a view of it, in the innermost frames of the user's."""
-    for frame in islice(_user_frames(), _FRAMES):
-        tensors = {n: t for n, t in _variables(frame).items() if issubclass(type(t), Tensor)}
+    for frame in islice(user_frames(), _FRAMES):
+        tensors = {n: t for n, t in variables_of(frame).items() if issubclass(type(t), Tensor)}
         views = (name for name, t in tensors.items() if internals.base_of(t) is base)
         if name := min(views, key=lambda name: tensors[name] is not base, default=None):
             return name
@@ -39,7 +39,7 @@ def variables_holding(
 ) -> list[Variable]:
     """One for each frame on the way to the place that has one, the innermost first."""
     found = []
-    for line, each in zip((place, *place.callers), _user_frames(frame), strict=False):
+    for line, each in zip((place, *place.callers), user_frames(frame), strict=False):
         used = names_in(line)
         names = _names_for(is_it, _in_reach(each, used))
         if name := min(names, key=lambda name: name not in used, default=None):
@@ -51,8 +51,8 @@ def _names_for(is_it: Callable[[Tensor], bool], variables: dict[str, Any]) -> It
     """The nearest first. A list stands for its items, and a dict may."""
     # The walk gives each object once, and a tensor may have several names.
     places = [Found(value, name) for name, value in variables.items()]
-    for holder in walk(variables, _members):
-        places += (Found(value, key, holder) for key, value in _members(holder.value))
+    for holder in walk(variables, state_in):
+        places += (Found(value, key, holder) for key, value in state_in(holder.value))
     for place in places:
         if issubclass(type(place.value), Tensor) and is_it(place.value):
             while place.parent and issubclass(type(place.parent.value), SEQUENCES):
@@ -62,7 +62,7 @@ def _names_for(is_it: Callable[[Tensor], bool], variables: dict[str, Any]) -> It
                 yield place.parent.path
 
 
-def _members(value: Any) -> Iterable[tuple[object, Any]]:
+def state_in(value: Any) -> Iterable[tuple[object, Any]]:
     """Only what the user's code may keep a state in, under the keys that it would use."""
     kind = type(value)
     if issubclass(kind, nn.Module):
@@ -80,7 +80,7 @@ def _is_the_users(kind: type) -> bool:
     return owner_of(file) is Owner.USER if file else kind.__module__ not in sys.stdlib_module_names
 
 
-def _user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
+def user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     frame = frame or sys._getframe()
     while frame is not None:
         if owner_of(frame.f_code.co_filename) is Owner.USER:
@@ -91,10 +91,10 @@ def _user_frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 def _in_reach(frame: FrameType, used: set[str]) -> dict[str, Any]:
     """The frame's variables, and the globals behind the names that it uses."""
     roots = {name.partition(".")[0].partition("[")[0] for name in used} & frame.f_globals.keys()
-    return {name: frame.f_globals[name] for name in sorted(roots)} | _variables(frame)
+    return {name: frame.f_globals[name] for name in sorted(roots)} | variables_of(frame)
 
 
-def _variables(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
     variables: Any = frame.f_locals
     public = {name: value for name, value in variables.items() if name[0] != "_"}
     # Before Python 3.13, `f_locals` is a copy that stays on the frame, and would keep them alive.

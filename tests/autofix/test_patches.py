@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.faults.fixes.mending import START, added_lines, patch_for, printed_by
-from tests.faults.fixes.scripts import SCRIPTS
+from tests.autofix.patching import START, added_lines, patch_for, printed_by
+from tests.autofix.scripts import SCRIPTS
 
-FAULTS = Path(__file__).parents[1]
+FAULTS = Path(__file__).parents[1] / "faults"
 LABELS = json.loads((FAULTS / "fix_cases/expected.json").read_text())
 
 
-def assert_mended(folder, text, twin):
+def assert_fixed(folder, text, twin):
     script = folder / "script.py"
     script.write_text(text, "utf-8")
     (folder / "twin.py").write_text(twin, "utf-8")
@@ -23,17 +23,17 @@ def assert_mended(folder, text, twin):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_mechanical_fault_is_mended(tmp_path, name):
+def test_a_mechanical_fault_is_fixed(tmp_path, name):
     text, replacements = SCRIPTS[name]
     twin = reduce(lambda text, pair: text.replace(*pair), replacements.items(), text)
-    assert_mended(tmp_path, START + text, START + twin)
+    assert_fixed(tmp_path, START + text, START + twin)
 
 
 @pytest.mark.parametrize("name", LABELS)
-def test_a_labelled_script_is_mended_or_left_alone(tmp_path, name):
+def test_a_labelled_script_is_fixed_or_left_alone(tmp_path, name):
     script = FAULTS / "fix_cases" / f"{name}.py"
     if LABELS[name]["patch"]:
-        assert_mended(tmp_path, script.read_text(), script.with_suffix(".fixed.py").read_text())
+        assert_fixed(tmp_path, script.read_text(), script.with_suffix(".fixed.py").read_text())
     else:
         assert patch_for(script).changes == []
 

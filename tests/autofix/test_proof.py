@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from fusedlab.faults.fixes import confine, search
-from tests.faults.fixes.mending import START, added_lines, patch_for
+from fusedlab.autofix import search
+from tests.autofix.patching import START, added_lines, patch_for
 
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()\n"
 LOOP = """w = torch.randn(3, requires_grad=True)
@@ -97,7 +97,7 @@ def test_endless_training_is_proved_over_its_first_steps(tmp_path, monkeypatch):
 
 
 def test_a_run_that_hangs_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(search, "_PATIENCE", 1)
+    monkeypatch.setattr(search, "PATIENCE", 1)
     assert "went 1 s without" in patch_of(tmp_path, FAULT + "import time; time.sleep(99)").verdict
 
 

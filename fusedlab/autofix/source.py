@@ -1,6 +1,7 @@
 """A file or cell as its author saved it, and small edits that leave the rest of it alone."""
 
 import ast
+import difflib
 import io
 import linecache
 import os
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedlab.observe.places import SourceLine
+
+_FAR_RIGHT = 10_000
 
 
 class Splice(NamedTuple):
@@ -53,6 +56,11 @@ class Source:
     def lines(self) -> list[bytes]:
         return self.text.encode().splitlines(keepends=True)
 
+    @property
+    def line_end(self) -> str:
+        first = self.lines[0].decode()
+        return first[len(first.rstrip("\r\n")) :] or os.linesep
+
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *accumulate(map(len, self.lines))]
@@ -74,8 +82,12 @@ class Source:
         return self.text.encode()[start:end].decode()
 
 
+def insertion(offset: int, text: str) -> Splice:
+    return Splice(offset, offset, text)
+
+
 class Edit(NamedTuple):
-    """One change, such as `+=` to `= x +`. It adds to the text, so edits can nest."""
+    """One change, such as `+=` to `= x +`. All refer to the old text, so they can be combined."""
 
     source: Source
     splices: tuple[Splice, ...]
@@ -96,28 +108,54 @@ class Change:
         return replace(self.old, text=text.decode())
 
     def tree(self) -> ast.Module:
-        """The new text at the old positions, so that what a run finds refers to the old text."""
+        """The new text at the old positions, so that what a run finds refers to the old text.
+
+        What is wholly new stands far to the right, on the line where it was put in.
+        """
         tree = ast.parse(self.new.text)
         nodes: Iterable[Any] = (node for node in ast.walk(tree) if hasattr(node, "end_lineno"))
         for node in nodes:
             start, end = self.new.start(node), self.new.end(node)
-            node.lineno, node.col_offset = self._old_position(start)
-            node.end_lineno, node.end_col_offset = self._old_position(end)
+            old_start, old_end = self._old_offset(start), self._old_offset(end)
+            node.lineno, node.col_offset = self.old.position(old_start)
+            node.end_lineno, node.end_col_offset = self.old.position(old_end)
+            if old_start == old_end:
+                node.col_offset, node.end_col_offset = _FAR_RIGHT + start, _FAR_RIGHT + end
         return tree
 
-    def _old_position(self, offset: int) -> tuple[int, int]:
+    def _old_offset(self, offset: int) -> int:
+        growth = 0
         for start, end, text in self.splices:
-            if offset <= start:
+            if offset - growth <= start and (text or offset - growth < start):
                 break
-            offset = max(offset - len(text.encode()), start) + end - start
-        return self.old.position(offset)
+            growth += len(text.encode()) - (end - start)
+            if offset - growth < end:
+                return end
+        return offset - growth
 
 
 def changes_of(edits: Iterable[Edit]) -> list[Change]:
     splices: dict[Source, list[Splice]] = {}
     for edit in edits:
         splices.setdefault(edit.source, []).extend(edit.splices)
-    return [
-        Change(source, tuple(sorted(each, key=lambda splice: splice[:2])))
-        for source, each in splices.items()
-    ]
+    return [Change(source, _in_order(each)) for source, each in splices.items()]
+
+
+def _in_order(splices: list[Splice]) -> tuple[Splice, ...]:
+    """Without those in lines that another removes."""
+    removals = [each for each in splices if not each.text]
+    kept = (each for each in splices if not any(r.start < each.start < r.end for r in removals))
+    return tuple(sorted(kept, key=lambda splice: splice[:2]))
+
+
+def diff(old: Source, new: Source) -> str:
+    """As `patch -p0` reads it."""
+    before, after = ([line.decode() for line in each.lines] for each in (old, new))
+    if old.encoding == "utf-8-sig":
+        before[0], after[0] = f"\ufeff{before[0]}", f"\ufeff{after[0]}"
+    name = old.name
+    if old.cell is None and " " in name:
+        name += "\t"  # or it would stop at its first space
+    lines = difflib.unified_diff(before, after, name, name)
+    unended = "\n\\ No newline at end of file\n"
+    return "".join(line if line.endswith(("\n", "\r")) else line + unended for line in lines)

@@ -71,12 +71,12 @@ def test_an_unknown_option_runs_nothing(shell):
     assert "x" not in shell.user_ns
 
 
-def test_fix_shows_the_mended_cell_and_the_kernel_runs_the_cell_once(shell, tmp_path):
+def test_fix_shows_the_fixed_cell_and_the_kernel_runs_the_cell_once(shell, tmp_path):
     run(shell, f"runs = torch.zeros(()); log = open({str(tmp_path / 'log')!r}, 'w', 1)")
     body = f"runs += 1\n%time print('ran', file=log)\n{BUG}"
     cell = run(shell, f"%%explain --fix\n{body}")
-    mended = body.replace("y += 1", "y = y + 1").rstrip()
-    assert repr(cell.result).endswith(f"# cell [{cell.execution_count}], mended\n{mended}")
+    fixed = body.replace("y += 1", "y = y + 1").rstrip()
+    assert repr(cell.result).endswith(f"# cell [{cell.execution_count}], fixed\n{fixed}")
     assert "&lt;b&gt;é" in cell.result._repr_html_().rpartition("<pre")[2]
     shell.user_ns["log"].close()
     assert (shell.user_ns["runs"], (tmp_path / "log").read_text()) == (1, "ran\n")
@@ -112,8 +112,8 @@ def test_shared_memory_is_not_put_at_risk(shell):
 
 
 def test_cells_are_named_under_ipython_7_too(shell, monkeypatch):
-    first = run(shell, "def spoil(y):\n    y += 1")
+    first = run(shell, "def overwrite(y):\n    y += 1")
     monkeypatch.delattr(type(shell.compile), "format_code_name", raising=False)
     monkeypatch.setattr(linecache, "_ipython_cache", linecache.cache, raising=False)
-    second = run(shell, "%%explain\n" + BUG.replace("y += 1", "spoil(y)"))
+    second = run(shell, "%%explain\n" + BUG.replace("y += 1", "overwrite(y)"))
     assert second.result.findings[0].written_at.cell == first.execution_count

@@ -4,11 +4,12 @@ import contextlib
 import io
 import runpy
 import sys
+from functools import partial
 
 import fusedlab
-from fusedlab.faults.fixes.search import find_patch
-from fusedlab.faults.fixes.standby import standby
-from fusedlab.faults.programs import Script
+from fusedlab.autofix.programs import Script
+from fusedlab.autofix.rerun import fork_server
+from fusedlab.autofix.search import find_patch
 
 START = """import torch
 from torch import nn
@@ -31,10 +32,17 @@ def printed_by(script):
                 del sys.modules[name]
 
 
+def report_for(script, steps=None):
+    with fork_server() as server:
+        server.start(in_a_new_python=False)
+        with server.backup.installed():
+            report = fusedlab.explain(printed_by, script)
+        report.patch = find_patch(report, partial(server.run, Script([str(script)])), steps, 0)
+    return report
+
+
 def patch_for(script, steps=None):
-    with standby(Script([str(script)])) as run_again:
-        report = fusedlab.explain(printed_by, script)
-        return find_patch(report, run_again, steps, seconds=0)
+    return report_for(script, steps).patch
 
 
 def added_lines(patch):

@@ -1,4 +1,4 @@
-"""A script, a module or a cell, run as Python or IPython would, with edited sources if asked."""
+"""A script or a module, run as Python would, with edited sources if asked."""
 
 import ast
 import builtins
@@ -17,16 +17,13 @@ Trees = Mapping[str, ast.Module]  # by real path, or by a cell's name
 
 
 class Program(Protocol):
+    """What a rerun runs. It is pickled on its way to the fork server."""
+
     outlives_its_run: bool  # its names can still be used afterwards
+    statement: Any  # the one that is running, while a notebook's earlier cells are replayed
 
     def run(self, edited: Trees) -> object:
-        """Edits stay in force for the rest of the process's life."""
-
-    def namespace(self) -> dict[str, Any]:
-        """Its global names."""
-
-    def prepare_to_rerun(self) -> str | None:
-        """Called in a forked copy of the process. Says why it must not run there, if so."""
+        """It takes the place of `__main__`. Edits stay in force for the rest of the process."""
 
 
 @dataclass
@@ -36,13 +33,13 @@ class Script:
     argv: list[str]
     is_module: bool = False
     outlives_its_run = False
+    statement = None
 
     def run(self, edited: Trees) -> None:
         """Not through `runpy.run_path`, which takes `__main__` away while threads need it."""
         if edited:
             import_edited(edited)
-        sys.modules["__main__"], sys.argv = ModuleType("__main__"), list(self.argv)
-        self.namespace().update(__builtins__=builtins)
+        namespace, sys.argv = new_main_module(), list(self.argv)
         if not sys.flags.safe_path:
             sys.path[0] = (
                 os.getcwd() if self.is_module else str(Path(self.argv[0]).resolve().parent)
@@ -53,19 +50,19 @@ class Script:
             else:
                 file = str(Path(self.argv[0]).absolute())
                 loader = SourceFileLoader("__main__", file)
-                self.namespace().update(__file__=file, __cached__=None, __loader__=loader)
-                exec(compile_file(file, edited), self.namespace())
+                namespace.update(__file__=file, __cached__=None, __loader__=loader)
+                exec(compile_file(file, edited), namespace)
         except SystemExit as stop:
             if stop.code not in (None, 0):
                 raise
         # What Python does next: tell executors to finish, and wait for the script's other threads.
         threading._shutdown()  # type: ignore[attr-defined]
 
-    def namespace(self) -> dict[str, Any]:
-        return vars(sys.modules["__main__"])
 
-    def prepare_to_rerun(self) -> None:
-        return None
+def new_main_module() -> dict[str, Any]:
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    return vars(main)
 
 
 def compile_file(file: str, edited: Trees) -> CodeType:

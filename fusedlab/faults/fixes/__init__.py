@@ -1,1 +1,0 @@
-"""`--diff` and `--fix`: edits from the syntax tree, each proved by running the program again."""
