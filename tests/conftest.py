@@ -57,17 +57,12 @@ def _as_in_a_terminal():
     signal.signal(signal.SIGINT, before)
 
 
-ACCELERATORS = [
-    pytest.param("cuda", marks=pytest.mark.gpu),
-    pytest.param(stand_in.NAME, marks=pytest.mark.stand_in),
-]
-
-
-@pytest.fixture(params=ACCELERATORS)
-def accelerator(request):
-    return request.param
-
-
-@pytest.fixture(params=["cpu", *ACCELERATORS])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param(stand_in.NAME, marks=pytest.mark.stand_in),
+    ]
+)
 def device(request):
     return request.param

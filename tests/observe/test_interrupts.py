@@ -58,13 +58,13 @@ def interrupted(run, at_call):
         nonlocal calls
         calls += event == "call"
         if calls == at_call:
-            sys.setprofile(None)
+            sys.settrace(None)
             signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
 
     try:
-        sys.setprofile(count)
+        sys.settrace(count)
         run()
-        sys.setprofile(None)
+        sys.settrace(None)
     except KeyboardInterrupt:
         return calls, True
     return calls, False

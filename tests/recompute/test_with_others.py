@@ -131,17 +131,19 @@ def test_a_retained_graph_holds_no_more_after_backward_than_before(x):
 
 
 def test_distributed_data_parallel(x, tmp_path):
-    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), mlp())
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.ReLU(), mlp(p=0.2))
     distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         results = []
         for block in (nullcontext, fusedlab.lean):
+            torch.manual_seed(0)
             parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model))
             for _ in range(3):  # it rebuilds its buckets after the first
                 with block() as report:
                     loss = parallel(x).sum()
                 loss.backward()
-            results.append([*(each.grad for each in parallel.parameters()), *parallel.buffers()])
+            gradients = [each.grad for each in parallel.parameters()]
+            results.append([*gradients, *parallel.buffers(), torch.get_rng_state()])
     finally:
         distributed.destroy_process_group()
     assert_same(*results)
@@ -232,7 +234,7 @@ def test_blocks_nest(x):
         assert inner.freed_bytes > 0
         return model[8:](hidden)
 
-    expected, _ = run(mlp_ := mlp(p=0.2), lambda model: model(x), fusedlab.lean)
+    expected, _ = run(mlp_ := mlp(p=0.2), lambda model: model(x), nullcontext)
     got, outer = run(mlp_, forward, fusedlab.lean)
     assert_same(got, expected)
     assert outer.freed_bytes > 0

@@ -11,7 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 import fusedlab
 from fusedlab.recompute.settings import Settings
-from tests.recompute.oracle import assert_same
+from tests.recompute.oracle import assert_exact, assert_same
 
 LAYER_BYTES = 64 * 16 * 4
 
@@ -198,6 +198,30 @@ def test_no_tensor_stays_copy_on_write_after_the_block(model):
     with fusedlab.lean():
         output = model(torch.ones(64, 16))
     assert not torch._C._is_cow_tensor(output)
+
+
+def test_a_custom_function_gets_no_copy_on_write_tensor(model):
+    """It may hand the tensor to C++ code, which could not take the mark off in a parallel loop."""
+
+    class IsMarked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return torch.tensor(torch._C._is_cow_tensor(x))
+
+    with fusedlab.lean():
+        output = model(torch.ones(64, 16))
+        assert torch._C._is_cow_tensor(output)
+        assert not IsMarked.apply(output)
+
+
+def test_a_tensor_that_moves_to_shared_memory_stays_shared(model):
+    def forward(model):
+        hidden = model[:3](torch.linspace(-1, 1, 64 * 16).view(64, 16)).share_memory_()
+        output = model[3](hidden)
+        assert hidden.is_shared()
+        return output
+
+    assert "gelu" not in assert_exact(model, forward).freed
 
 
 @pytest.mark.parametrize("device_type", ["cpu", "cuda", "mps", "xpu"])
