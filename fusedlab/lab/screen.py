@@ -58,8 +58,7 @@ _LIVE_STYLE = f"""
 """
 # JupyterLab prints "model not found" for a widget whose kernel is gone.
 _STILL_STYLE = """
-.jp-OutputArea-child:has(> .jupyter-widgets):has(~ * .fusedlab-still):not(:has(.fusedlab-panel)),
-.jp-OutputArea-child:has(+ .jp-OutputArea-child .fusedlab-still):not(:has(.fusedlab-panel)) {
+.jp-OutputArea-child:has(> .jupyter-widgets):has(~ * .fusedlab-still):not(:has(.fusedlab-panel)) {
   display: none }
 """
 

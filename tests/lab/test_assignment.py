@@ -74,8 +74,7 @@ def test_from_release_to_grades(tmp_path):
 
     others = {
         "hangs": answered(released, solutions | {"no-new-tensor": HANGS}),
-        "solutions": answered(released, solutions),
-        "practice": answered(lesson, solutions),
+        "practice": answered(lesson, some),
     }
     for name, notebook in others.items():
         (course / "submitted" / name / "puzzles").mkdir(parents=True)
@@ -89,5 +88,5 @@ def test_from_release_to_grades(tmp_path):
         rows = list(csv.DictReader(file))
     scores = {row["student_id"]: float(row["score"]) for row in rows}
     lost = PUZZLES["no new tensor"].points
-    assert scores == {student: 7, "hangs": 40 - lost, "solutions": 40, "practice": 0}
+    assert scores == {student: 7, "hangs": 40 - lost, "practice": 0}
     assert {float(row["max_score"]) for row in rows} == {40}

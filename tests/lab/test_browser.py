@@ -201,4 +201,4 @@ def test_a_panel_tells_the_truth_about_its_settings_its_runs_and_its_kernel(serv
         page.wait_for_function(IDLE)
         expect(page.get_by_text("model not found")).to_have_count(2, **patiently)
         shown = page.locator(".jp-Notebook").inner_text()
-        assert ("model not found" in shown, "a warning\n" in shown) == (False, True)
+        assert ("model not found" in shown, shown.count("a warning")) == (False, 2)  # and its source
