@@ -14,7 +14,7 @@ _LARGEST = 6
 def peak(usage: Usage) -> str:
     """The whole first, since that is what has to fit."""
     whole, new = size(usage.total_bytes), size(usage.peak_bytes)
-    return f"peak {whole}" if whole == new else f"peak {whole}, of which {new} is new in this run"
+    return f"peak {whole}" if whole == new else f"peak {whole}, of which {new} is new"
 
 
 def summary(usage: Usage) -> str:

@@ -385,7 +385,7 @@ def _check(name: str, step: Callable[[Names], object], answer: Any) -> object:
     if cells := _cells_to_run(name, function.__globals__):
         if "NotImplementedError" in function.__code__.co_names:
             raise NotImplementedError  # an untouched starter says "Your turn", whatever is above it
-        raise CannotTell(f"First run {cells}. Run ▸ Run All Above Selected Cell runs them all.")
+        raise CannotTell(f"First {cells}. After a restart, choose Run ▸ Run All Cells.")
     # A decorator runs before the name is bound, and the engine's parts call each other by name.
     function.__globals__[name] = answer
     try:
@@ -407,8 +407,8 @@ def _cells_to_run(name: str, engine: Names) -> str:
         for number, each in enumerate(names[: names.index(name)], 1)
         if each not in _NEVER_NEEDED and engine.get(each) not in _solved_answers
     ]
-    parts = [f"the cells that define {', '.join(given)}"] * bool(given)
-    return ", and ".join(parts + [f"a right answer to step {', '.join(steps)}"] * bool(steps))
+    parts = [f"run the cells that define {', '.join(given)}"] * bool(given)
+    return ", and ".join(parts + [f"solve and run step {', '.join(steps)}"] * bool(steps))
 
 
 CHECKS: dict[str, Check] = {name: partial(_check, *step) for name, step in _STEPS.items()}
