@@ -59,10 +59,10 @@ class Overlay:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._reconnect_open_files)
+            stack.callback(setattr, self, "_applies", lambda: False)  # for names bound meanwhile
             for file in files_open_for_writing():
                 stack.callback(self._mute(file))
             stack.enter_context(_replaced(self._replacements()))
-            stack.callback(setattr, self, "_applies", lambda: False)  # for names bound meanwhile
             yield
 
     def start_from(self, backup: str, created: list[str]) -> None:
@@ -94,7 +94,8 @@ class Overlay:
         ]
         found = _redirections(table, lambda: self._applies())
         if not self._may_start_programs:
-            starters = [*_in_os("system execv execve forkpty"), subprocess.Popen.__init__]
+            starters = _in_os("system execv execve forkpty")
+            starters.append(subprocess.Popen.__init__)
             found |= {id(each): self._refused(each) for each in starters}
         return found
 
@@ -146,7 +147,7 @@ class Overlay:
         has_changes = os.path.isdir(copy) or any(each.startswith(copy) for each in self._removed)
         if self.is_free(path) or not has_changes or isinstance(path, bytes):
             return call(self._current(path))
-        entries = {}
+        entries: dict[str, _Entry] = {}
         for folder in dict.fromkeys([self._current(path), *[copy] * os.path.isdir(copy)]):
             entries |= {each.name: _Entry(each, path) for each in call(folder)}
         is_there = (os.path.lexists(self._current(each.path)) for each in entries.values())

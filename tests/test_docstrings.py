@@ -1,0 +1,24 @@
+"""The examples that `help()` shows run, and print what they say."""
+
+import doctest
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import fusedlab
+
+PACKAGE = Path(fusedlab.__file__).parent
+MODULES = [
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+    for path in sorted(PACKAGE.rglob("*.py"))
+    # The lab's examples need a notebook's names, and have a test of their own.
+    if PACKAGE / "lab" not in path.parents and ">>> " in path.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_the_examples_in_a_modules_docstrings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, tried = doctest.testmod(import_module(name.removesuffix(".__init__")))
+    assert (failed, tried > 0) == (0, True)
