@@ -12,8 +12,9 @@ PACKAGE = Path(fusedlab.__file__).parent
 MODULES = [
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
     for path in sorted(PACKAGE.rglob("*.py"))
-    # The lab's examples need a notebook's names, and have a test of their own.
-    if PACKAGE / "lab" not in path.parents and ">>> " in path.read_text("utf-8")
+    # Their examples need the names of a notebook, and the tests of the lab run them.
+    if not {PACKAGE / "lab", PACKAGE / "draw"} & set(path.parents)
+    and ">>> " in path.read_text("utf-8")
 ]
 
 
