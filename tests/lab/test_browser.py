@@ -21,7 +21,7 @@ MOVES = {
     "06": ("step too early", None, "Silently wrong", "the gradient matches"),
     "07": ("bool not", None, "bool tensor", "the gradient matches"),
     "08": ("layer", "fused", "Eager moves", "Fused moves"),
-    "09": ("activation", "GELU", "stock 6.5", "fused 4.6"),
+    "09": ("net", "GELU", "stock 6.5", "fused 4.6"),
     "11": ("your guess", "weights", "Choose", "The answer: held activations"),
 }
 ONE_FOR_EACH_CONTROL = ("01", "02", "03", "04")  # checkbox, buttons, slider, stepper
@@ -201,4 +201,7 @@ def test_a_panel_tells_the_truth_about_its_settings_its_runs_and_its_kernel(serv
         page.wait_for_function(IDLE)
         expect(page.get_by_text("model not found")).to_have_count(2, **patiently)
         shown = page.locator(".jp-Notebook").inner_text()
-        assert ("model not found" in shown, shown.count("a warning")) == (False, 2)  # and its source
+        assert ("model not found" in shown, shown.count("a warning")) == (
+            False,
+            2,
+        )  # and its source

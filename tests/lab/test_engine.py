@@ -213,6 +213,8 @@ EDITS = [
     ("a write through a view", "Solved", "outside = grad.copy()", "outside = np.ones(len(grad))", "[outside,", "[outside * grad,"),
     ("a write through a view", "Outside `index`", "outside[index] = 0", "outside[1:4] = 0"),
     ("a write through a view", "Outside `index`", "grad[index]]", "outside[index]]"),
+    ("a write through a view", "Outside `index`", "[base.grad_fn, node]", "[node, base.grad_fn]"),
+    ("a write through a view", "must be a Node", "return Node", "Node"),
     ("detach and data", "Solved", "detached = Tensor(t.values)", "detached = data(t)"),
     ("detach and data", "Solved", "Tensor(t.values)", "Tensor(t.values[:], None)"),
     ("detach and data", "keeps its history", "detached = Tensor(t.values)", "detached = t; t.grad_fn = None"),

@@ -192,6 +192,7 @@ EDITS = [
     ("leaky dropout", "whatever its sign", "return grad *", "return grad.relu() *"),
     ("leaky dropout", "raised RuntimeError", DRAW, "torch.rand(128, 256)"),
     ("leaky dropout", "drops about 0%", "x.mul_(torch.where(positive, 1.0, 0.1) * keep / (1 - p))", "x"),
+    ("save less", "Solved", "F.softplus(x)", "torch.from_numpy(np.log1p(np.exp(x.detach().numpy())))"),
     ("clipped tanh", "the values are wrong", "-0.5, 0.5", "-0.5, 0.6"),
     ("lean block", "A kept value must be", FUSED, FUSED + ".mul_(0.75)"),
 ]  # fmt: skip

@@ -149,3 +149,13 @@ def test_reads_well_with_no_kernel(name):
         assert not re.search(r"^#+ [A-E]\d", cell.source, re.M)  # a heading names an idea
         for link in re.findall(r"\]\((\w+\.ipynb)\)", cell.source):
             assert link in LESSONS
+
+
+def test_lesson_09_takes_any_model_in_build():
+    """The cells after it may use `build` only with no arguments, and only on `example`."""
+    cells = [cell.source for cell in read("09_your_own_model.ipynb").cells]
+    uses = [
+        line for cell in cells for line in cell.splitlines() if re.search(r"(?<!def )build\(", line)
+    ]
+    assert len(uses) == 2
+    assert all("build()" in line and "example" in line for line in uses)

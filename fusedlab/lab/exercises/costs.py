@@ -106,10 +106,10 @@ def holds_at_most(layer: Layer, bits: int, hint: str) -> None:
 
     forward()  # kernels and caches of the first call are not the answer's
     try:
-        in_tensors = measure(forward).over_time[-1].live_bytes - outputs[0].nbytes
+        in_tensors = measure(forward).over_time[-1].live_bytes
     except RuntimeError as error:  # `forward` has just run, so the failure is measure's
         raise CannotTell(f"The check could not count the memory: {error}") from error
-    held = 8 * (max(in_tensors, 0) + _python_bytes_kept(forward)) / leaf.numel()
+    held = 8 * max(in_tensors + _python_bytes_kept(forward) - outputs[0].nbytes, 0) / leaf.numel()
     chart = bars({"yours": round(held), "allowed": bits}, "bits per element")
     too_much = f"It is right, but besides its output it holds {held:.0f} bits per element."
     require(held <= bits + _SLACK, f"{too_much} {hint}", chart)

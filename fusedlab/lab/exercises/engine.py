@@ -137,7 +137,9 @@ def _written(engine: Names, name: str, right: np.ndarray, *arguments: object) ->
     call = ", ".join(["t", *map(str, arguments)])
     _require_same(t.values, right, f"After `{name}({call})`, the values are wrong.")
     is_moved = t.grad_fn is not old and old in getattr(t.grad_fn, "next_functions", ())
-    require(is_moved, "`t` has a new history: make a node, and leave the old one behind it.")
+    require(
+        is_moved, "Give `t` a new history: a Node that leads to `t.grad_fn`. And leave the old one."
+    )
     return t, saved
 
 
@@ -272,9 +274,13 @@ def a_view(engine: Names) -> None:
 def a_write_through_a_view(engine: Names) -> None:
     hint = "Outside `index`, the gradient goes to the base's old node. Inside, it goes to `node`."
     for index in _SLICES:
-        program = f"out = add(x, x); mul_(View(out, {index}), -3.0)"
-        _passed_on(run(program, engine)["out"], 2)
-        agree(engine, program, hint)
+        scope = run(f"t = add(x, x); index = {index}; node = exp(View(t, index)).grad_fn", engine)
+        t, old, node = scope["t"], scope["t"].grad_fn, scope["node"]
+        t.grad_fn = engine["copy_slices"](t, scope["index"], node)
+        passed = _passed_on(t, 2)
+        sizes = dict(zip(t.grad_fn.next_functions, map(len, passed), strict=True))
+        require(sizes == {old: len(X), node: len(X[scope["index"]])}, hint)
+        agree(engine, f"out = add(x, x); mul_(View(out, {index}), -3.0)", hint)
         agree(engine, f"out = View(add(x, x), {index}); mul_(View(out, slice(0, 1)), 0.5)", hint)
 
 
