@@ -7,6 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.lab.answers import edited, run_cell
 from tests.lab.course import FOLDER, LESSONS, outputs, read, verdicts
 
 MATCHES = "Works, and the gradient matches"
@@ -151,11 +152,12 @@ def test_reads_well_with_no_kernel(name):
             assert link in LESSONS
 
 
-def test_lesson_09_takes_any_model_in_build():
-    """The cells after it may use `build` only with no arguments, and only on `example`."""
-    cells = [cell.source for cell in read("09_your_own_model.ipynb").cells]
-    uses = [
-        line for cell in cells for line in cell.splitlines() if re.search(r"(?<!def )build\(", line)
-    ]
-    assert len(uses) == 2
-    assert all("build()" in line and "example" in line for line in uses)
+def test_lesson_09_runs_on_with_a_model_of_the_learners_own():
+    cells = [cell.source for cell in read("09_your_own_model.ipynb").cells if "outputs" in cell]
+    first = next(at for at, cell in enumerate(cells) if "def build" in cell)
+    own = "return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Dropout())"
+    cells[first] = edited(cells[first], "return Net()", own, "(2048, 64)", "(2, 3, 8, 8)")
+    names = {}
+    for cell in [cells[0], *cells[first:]]:
+        run_cell(re.sub("^%.*", "", cell, flags=re.M).replace("epochs=10", "epochs=5"), names)
+    assert (names["before_and_after"]._failure, names["training"]._failure) == (None, None)
