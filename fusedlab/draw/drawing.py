@@ -132,28 +132,42 @@ def _element(shape: Shape) -> str:
     match shape:
         case Text():
             family = "DejaVu Sans Mono,Menlo,monospace" if shape.mono else "sans-serif"
-            return (
-                f'<text x="{shape.x:.1f}" y="{shape.y:.1f}" font-size="{shape.size}" '
-                f'font-family="{family}" font-weight="{"bold" if shape.bold else "normal"}" '
-                f'fill="{shape.colour}" text-anchor="{shape.anchor}" dominant-baseline="central" '
-                f'style="white-space:pre">{escape(shape.text)}</text>'
-            )
+            place = _attributes(x=shape.x, y=shape.y, text_anchor=shape.anchor, fill=shape.colour)
+            weight = "bold" if shape.bold else None
+            font = _attributes(font_size=shape.size, font_family=family, font_weight=weight)
+            style = 'dominant-baseline="central" style="white-space:pre"'
+            return f"<text {place} {font} {style}>{escape(shape.text)}</text>"
         case Line():
-            points = " ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points)
-            return (
-                f'<{"polygon" if shape.fill else "polyline"} points="{points}" '
-                f'fill="{shape.fill or "none"}" stroke="{shape.colour}" '
-                f'stroke-width="{shape.width}" opacity="{shape.opacity}" '
-                f'stroke-dasharray="{"5 4" if shape.dashed else "none"}"/>'
+            points = " ".join(f"{round(x, 1):g},{round(y, 1):g}" for x, y in shape.points)
+            paint = _attributes(
+                fill=shape.fill or "none",
+                stroke=shape.colour,
+                stroke_width=shape.width,
+                stroke_dasharray="5 4" if shape.dashed else None,
+                opacity=shape.opacity,
             )
+            return f'<{"polygon" if shape.fill else "polyline"} points="{points}" {paint}/>'
         case Box():
-            return (
-                f'<rect x="{shape.x:.1f}" y="{shape.y:.1f}" width="{shape.width:.1f}" '
-                f'height="{shape.height:.1f}" rx="{shape.radius}" fill="{shape.fill or "none"}" '
-                f'stroke="{shape.outline or "none"}" stroke-width="1.5" opacity="{shape.opacity}"/>'
+            place = _attributes(x=shape.x, y=shape.y, width=shape.width, height=shape.height)
+            paint = _attributes(
+                rx=shape.radius or None,
+                fill=shape.fill or "none",
+                stroke=shape.outline,
+                stroke_width=1.5 if shape.outline else None,
+                opacity=shape.opacity,
             )
+            return f"<rect {place} {paint}/>"
         case Image():
-            return (
-                f'<image x="{shape.x}" y="{shape.y}" width="{shape.width}" height="{shape.height}" '
-                f'href="data:image/png;base64,{base64.b64encode(shape.png).decode()}"/>'
-            )
+            place = _attributes(x=shape.x, y=shape.y, width=shape.width, height=shape.height)
+            png = base64.b64encode(shape.png).decode()
+            return f'<image {place} href="data:image/png;base64,{png}"/>'
+
+
+def _attributes(**values: str | float | None) -> str:
+    """What SVG assumes anyway is left out, since a notebook stores each picture."""
+    attributes = []
+    for name, value in values.items():
+        if value is not None and (name, value) not in (("opacity", 1), ("text_anchor", "start")):
+            text = value if isinstance(value, str) else f"{round(value, 2):g}"
+            attributes.append(f'{name.replace("_", "-")}="{text}"')
+    return " ".join(attributes)

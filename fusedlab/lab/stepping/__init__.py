@@ -25,13 +25,10 @@ def stepper(function: Function) -> Panel:
         TypeError: If the function has no source, or is a lambda.
 
     Example:
-        >>> import torch
-        >>> from fusedlab import lab
-        >>> @lab.stepper  # doctest: +ELLIPSIS
+        >>> @lab.stepper
         ... def overwrite():
         ...     y = torch.ones(2, requires_grad=True).exp()
         ...     y += 1
-        {...Version error...
     """
     with seeded():
         run = run_in_steps(function)
