@@ -70,9 +70,8 @@ class _Magic:
                 self._run(cells, report)
             places = (p for each in report.findings for p in (each.written_at, each.saved_at) if p)
             if old_code := old_code_at(list(places), cells):
-                report.blind_spots.append(
-                    f"the source that ran. The kernel holds old code: {old_code}"
-                )
+                unseen = f"the source that ran, as the kernel holds old code: {old_code}"
+                report.blind_spots.append(unseen)
             if not (server and report.findings):
                 return report
             if old_code:

@@ -66,7 +66,7 @@ class Cell:
     @cached_property
     def functions(self) -> dict[object, CodeType]:
         """By `_identity`. Python compiles a call differently beside the `import` of its module."""
-        whole, found = self.statements, {}
+        whole, found = self.statements, dict[object, CodeType]()
         for part, flags in ((p, f) for p in [whole, *([s] for s in whole)] for f in _FLAGS):
             with suppress(SyntaxError):
                 code = compile(ast.Module(part, []), self.source.file, "exec", flags, True)
@@ -101,7 +101,7 @@ class Cell:
             magic = partial(shell.run_line_magic, "time")
             return _under_magic(shell, magic, partial(execute, [statement]))
 
-        tree, actions = ast.parse(self.source.text, self.source.file), []
+        tree, actions = ast.parse(self.source.text, self.source.file), list[object]()
         for node in list(ast.walk(tree)):
             for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
                 for at, each in enumerate(block if isinstance(block, list) else ()):
@@ -159,7 +159,7 @@ def functions_in_their_cells(cells: list[Cell]) -> Iterator[None]:
             number = number_of(code.co_filename)
             if code.co_filename in ours or not (number or code.co_filename == "<timed exec>"):
                 continue
-            likeliest = sorted(reversed(cells), key=lambda cell: cell.source.cell != number)
+            likeliest = sorted(cells, key=lambda cell: cell.source.cell == number)[::-1]
             identity = _identity(code)
             if same := next(filter(None, (c.functions.get(identity) for c in likeliest)), None):
                 stack.callback(setattr, function, "__code__", code)

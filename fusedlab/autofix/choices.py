@@ -9,9 +9,9 @@
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -21,6 +21,7 @@ from fusedlab.autofix.repairs import Repair, StaleGraph, repairs_for, without_re
 from fusedlab.autofix.source import Edit, Source, changes_of
 from fusedlab.autofix.training import Parameter, Term, Training
 from fusedlab.autofix.trial import Result
+from fusedlab.faults.causes import row_of
 from fusedlab.faults.data import Action, Choice
 
 _CUTS = (Action.DETACH, Action.DETACH_EARLIER)
@@ -37,14 +38,15 @@ class MechanicalFault(Exception):
         self.edits, self.result = edits, result
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Measured:
     repair: Repair
     training: Training | None
-    lost: set[Pair]
-    gained: set[Pair]
+    norms: dict[Pair, float]  # the largest of each, from the fault on
     is_outdated: bool  # some gradient comes from weights as they were before a step
     agrees_for: int  # the backward passes whose losses are those of the program as written
+    lost: set[Pair] = field(default_factory=set)
+    gained: set[Pair] = field(default_factory=set)
 
     @property
     def rank(self) -> tuple[int, ...]:
@@ -54,14 +56,16 @@ class _Measured:
         changes = len(self.lost | self.gained)
         return is_changed, cuts_gradient, self.is_outdated, changes, -self.agrees_for
 
+    @property
+    def is_faithful(self) -> bool:
+        return not any(self.rank[:3])
+
     def trains_like(self, other: "_Measured") -> bool:
-        if not (self.training and other.training) or self.repair.action != other.repair.action:
+        if not (self.training and other.training) or self.norms.keys() != other.norms.keys():
             return False
-        ours, theirs = (_norms(each.training, lambda _: 0, sum) for each in (self, other))
-        is_alike = ours.keys() == theirs.keys() and _agreement(
-            self.training, other.training
-        ) == len(self.training.losses)
-        return is_alike and all(math.isclose(ours[key], theirs[key], rel_tol=1e-4) for key in ours)
+        pairs = ((norm, other.norms[pair]) for pair, norm in self.norms.items())
+        has_same_losses = _agreement(self.training, other.training) == len(self.training.losses)
+        return has_same_losses and all(math.isclose(*each, rel_tol=1e-4) for each in pairs)
 
 
 class ChoiceSearch:
@@ -73,68 +77,60 @@ class ChoiceSearch:
         assert stopped.stale_graph
         self._run, self._patch, self._stopped, self._cells = run, patch, stopped, cells
         self._stale: StaleGraph = stopped.stale_graph
-        self._short: dict[str, Any] = {"passes": 2 * self._stale.passes + 8, "is_brief": True}
-        self._written = self._training([], frozenset(), snapshots=True)
+        self._largest: dict[Pair, float] = {}  # in any run
+        self._look_past(self._stale)
 
     def choices(self, seconds: float) -> list[tuple[Choice, list[Edit]]]:
-        """Each with all its edits. The long runs share the `seconds`."""
-        found, best = [], _best_of(self._search(None, self._stopped, _ROUNDS))
-        while best and len(found) < _MOST:
+        """Rule 5. Each with all its edits. The long runs share the `seconds`."""
+        found, best = [], self._best_of(self._search(None, self._stopped, _ROUNDS))[:_MOST]
+        seconds /= len(best) or 1
+        while best:
             measured = best.pop(0)
-            long = {"seconds": seconds / (len(found) + len(best) + 1)}
-            edits, simpler = [*self._patch, *measured.repair.edits], []
-            if measured.repair.action not in (Action.RETAIN_GRAPH, Action.ONE_BACKWARD):
-                simpler = without_retain_graph(self._stale)
-            if simpler and (result := self._run([*edits, *simpler], **long)).passed:
+            repair, edits = measured.repair, [*self._patch, *measured.repair.edits]
+            needs_graph = repair.action in (Action.RETAIN_GRAPH, Action.ONE_BACKWARD)
+            simpler = [] if needs_graph else without_retain_graph(self._stale)
+            if simpler and (result := self._run([*edits, *simpler], seconds=seconds)).passed:
                 edits += simpler
-            elif not (result := self._run(edits, **long)).passed:
-                if result.finding and not result.stale_graph:
-                    raise MechanicalFault([*measured.repair.edits], result)
-                if measured.repair.edits and self._is_further(result, self._stopped):
-                    self._short["passes"] = 2 * result.stale_graph.passes + 8  # type: ignore[union-attr]
-                    self._written = self._training([], frozenset(), snapshots=True)
-                    best[:0] = _best_of(self._search(measured.repair, result, 1))[:1]
+            elif not (result := self._run(edits, seconds=seconds)).passed:
+                _raise_if_mechanical(repair, result)
+                if result.stale_graph and _is_further(result, self._stopped):  # much later
+                    self._look_past(result.stale_graph)
+                    best[:0] = self._best_of(self._search(repair, result, 1))[:1]
                 continue
             trains = f"{self._describe(measured)} It ran clean {result.extent}."
-            diff = diff_of(changes_of(edits))
-            found.append((Choice(measured.repair.action, measured.repair.do, trains, diff), edits))
+            choice = Choice(repair.action, repair.do, trains, diff_of(changes_of(edits)))
+            found.append((choice, edits))
         return found
 
+    def _look_past(self, stale: StaleGraph) -> None:
+        self._short: dict[str, Any] = {"passes": 2 * stale.passes + 8, "is_brief": True}
+        self._written = self._training([], frozenset(), snapshots=True)
+
     def _search(self, done: Repair | None, stopped: Result, rounds: int) -> list[_Measured]:
-        assert stopped.finding and stopped.stale_graph
+        finding, stale = stopped.finding, stopped.stale_graph
         made = [*self._patch, *(done.edits if done else ())]
-        clean, further, ended = [], [], set()
-        for repair in repairs_for(stopped.finding, stopped.stale_graph, made, self._cells):
+        clean, further, ended = [], dict[Repair, Result](), set[object]()
+        for repair in repairs_for(finding, stale, made, self._cells) if finding and stale else ():
             if repair.series in ended or set(repair.edits) & set(made):
                 continue
             repair = _both(done, repair)
             result = self._run([*self._patch, *repair.edits], **self._short)
+            _raise_if_mechanical(repair, result)
             if result.passed:  # rule 1
                 ended |= {repair.series} - {None}
                 clean.append(self._measure(repair))
-            elif result.finding and not result.stale_graph and _is_in_old_text(result):
-                raise MechanicalFault([*repair.edits], result)
-            elif self._is_further(result, stopped):
-                further.append((repair, result))
-        if rounds > 1 and not any(each.rank[:3] == (False,) * 3 for each in clean):  # rule 4
-            results = dict(further)
-            measured = [self._measure(repair, snapshots=True) for repair in list(results)[:8]]
-            for each in _best_of(measured)[: 2 if done else 3]:
-                clean += _best_of(self._search(each.repair, results[each.repair], rounds - 1))[:2]
-                if any(each.rank[:3] == (False,) * 3 for each in clean):
+            elif _is_further(result, stopped):
+                further[repair] = result
+        if rounds > 1 and not any(each.is_faithful for each in self._best_of(clean)):  # rule 4
+            measured = [self._measure(repair, snapshots=True) for repair in list(further)[:8]]
+            for each in self._best_of(measured)[: 2 if done else 3]:
+                more = self._best_of(self._search(each.repair, further[each.repair], rounds - 1))
+                clean += more[:2]
+                if more and more[0].is_faithful:
                     break
         return clean
 
-    def _is_further(self, result: Result, before: Result) -> bool:
-        """It stopped in a later pass, or in the same one for other variables."""
-        if not (result.finding and result.stale_graph and before.finding and before.stale_graph):
-            return False
-        now, then = ({each.name for each in r.finding.carriers} for r in (result, before))  # type: ignore[union-attr]
-        is_later = result.stale_graph.passes - before.stale_graph.passes
-        is_elsewhere = result.stale_graph.backward.span != before.stale_graph.backward.span
-        return is_later >= 0 and (is_elsewhere or bool(then - now))
-
-    # Rule 2
+    # Rules 2 and 3
 
     def _training(
         self, edits: Iterable[Edit], terms: frozenset[Term], snapshots: bool
@@ -147,58 +143,93 @@ class ChoiceSearch:
         terms = frozenset(each.term for each in written.gradients) if written else frozenset()
         training = self._training(repair.edits, terms, snapshots)
         if not (written and training):
-            return _Measured(repair, None, set(), set(), repair.moves_a_step, 0)
-        # Earlier iterations are left out, where no repair has taken effect yet.
-        fault = 0 if repair.action is Action.ONE_BACKWARD else self._stale.passes
-        repeated = {each.term for each in written.gradients if each.backward >= fault}
-        before, after = (
-            _norms(each, lambda term: fault * (term in repeated), max)
-            for each in (written, training)
-        )
-        lost, gained = _missing(before, after), _missing(after, before)
-        if repair.action in _CUTS:  # an old term that is detached stays in the loss, to no effect
-            lost |= _carried(written) - _carried(training)
+            return _Measured(repair, None, {}, repair.moves_a_step, 0)
         is_outdated = repair.moves_a_step or any(each.is_outdated for each in training.gradients)
-        return _Measured(repair, training, lost, gained, is_outdated, _agreement(written, training))
+        norms = self._norms(training, repair)
+        return _Measured(repair, training, norms, is_outdated, _agreement(written, training))
+
+    def _norms(self, training: Training, repair: Repair) -> dict[Pair, float]:
+        """A term's iterations before the fault are left out: no repair has taken effect there."""
+        fault = 0 if repair.action is Action.ONE_BACKWARD else self._stale.passes
+        written = self._written.gradients if self._written else []
+        repeated = {each.term for each in written if each.backward >= fault}
+        norms: dict[Pair, float] = {}
+        for backward, term, parameter, norm, *_ in training.gradients:
+            if backward >= fault or term not in repeated:
+                for table in (norms, self._largest):
+                    table[term, parameter] = max(table.get((term, parameter), 0), norm)
+        return norms
+
+    def _compare(self, measured: _Measured) -> None:
+        """A gradient is also lost if it cancels, where another run shows that it need not."""
+        if not (self._written and measured.training):
+            return
+        before, after = self._norms(self._written, measured.repair), measured.norms
+        of_term: dict[Term, float] = {}
+        for (term, _), norm in self._largest.items():
+            of_term[term] = max(of_term.get(term, 0), norm)
+        large = {p: n for p, n in self._largest.items() if n > _NEGLIGIBLE * of_term[p[0]]}
+        cancelled = {p for p, norm in large.items() if after.get(p, 0) < _NEGLIGIBLE * norm}
+        absent = {pair for pair in before if pair not in after and self._largest[pair]}
+        measured.lost = absent | (cancelled & before.keys())
+        measured.gained = {pair for pair, norm in after.items() if norm and pair not in before}
+        if measured.repair.action in _CUTS:  # an old term that is detached stays in the loss
+            measured.lost |= _carried(self._written) - _carried(measured.training)
+
+    def _best_of(self, measured: list[_Measured]) -> list[_Measured]:
+        """In rank order. Of each action: no two that train alike, and none that changes more."""
+        for each in measured:
+            self._compare(each)
+        kept: list[_Measured] = []
+        for each in sorted(measured, key=lambda each: each.rank):
+            same = [other for other in kept if other.repair.action == each.repair.action]
+            is_worse = any((o.lost | o.gained) < (each.lost | each.gained) for o in same)
+            if len(same) < _MOST_OF_A_KIND and not (is_worse or any(map(each.trains_like, same))):
+                kept.append(each)
+        return kept
 
     def _describe(self, measured: _Measured) -> str:
-        training, written = measured.training, self._written
+        training, written, lost = measured.training, self._written, measured.lost
         if not (training and written):
             return "What it trains could not be measured."
-        labels = training.labels | written.labels
         every = {each.parameter for run in (training, written) for each in run.gradients}
-        norms = _norms(training, lambda _: 0, max)
-        pairs = {pair for pair in norms if pair not in measured.lost or pair in _carried(written)}
-        sentences = [_pairs(pairs, "trains", labels, every) or "Nothing is trained"]
-        if measured.lost:
-            now = {pair: pair in pairs for pair in measured.lost}
-            gone = _pairs({p for p in now if not now[p]}, "no longer trains", labels, every)
-            earlier = _pairs({p for p in now if now[p]}, "stops training", labels, every)
-            earlier = earlier and f"from its second backward on, {earlier}"
-            lost = "; ".join(filter(None, [gone, earlier]))
-            sentences.append(f"Lost against the program as written: {lost}")
+        said = partial(_sentence, labels=training.labels | written.labels, every=every)
+        # These still train in their own iteration, and only no longer in later ones.
+        idle = lost & _carried(written) & measured.norms.keys()
+        trained = {pair for pair, norm in measured.norms.items() if norm} - (lost - idle)
+        sentences = [said(trained, "train{s}") or "Nothing is trained"]
+        parts = [said(lost - idle, "no longer train{s}")]
+        parts.append(said(idle, "add{s} to later losses without training"))
+        if text := "; ".join(filter(None, parts)):
+            sentences.append(f"Lost against the program as written: {text}")
         else:
             sentences.append("No gradient is lost against the program as written")
         if measured.gained:
-            sentences.append(f"New: {_pairs(measured.gained, 'trains', labels, every)}")
+            sentences.append(f"New: {said(measured.gained, 'train{s}')}")
+        is_written_outdated = any(each.is_outdated for each in written.gradients)
         if measured.is_outdated:
             sentences.append("Some gradient comes from the weights as they were before a step")
-        elif measured.repair.action is Action.DETACH and any(
-            each.is_outdated for each in written.gradients
-        ):
+        elif measured.repair.action is Action.DETACH and is_written_outdated:
             sentences.append("The detached values are those from before a step")
         return " ".join(f"{each}." for each in sentences)
 
 
-def _best_of(measured: list[_Measured]) -> list[_Measured]:
-    """In rank order. Of each action: no two that train alike, and none that changes more."""
-    kept: list[_Measured] = []
-    for each in sorted(measured, key=lambda each: each.rank):
-        same = [other for other in kept if other.repair.action == each.repair.action]
-        is_worse = any((o.lost | o.gained) < (each.lost | each.gained) for o in same)
-        if len(same) < _MOST_OF_A_KIND and not is_worse and not any(map(each.trains_like, same)):
-            kept.append(each)
-    return kept
+def _is_further(result: Result, before: Result) -> bool:
+    """It stopped no earlier, and at another backward or for other variables."""
+    if not (result.finding and result.stale_graph and before.finding and before.stale_graph):
+        return False
+    now, then = ({c.name for c in each.carriers} for each in (result.finding, before.finding))
+    is_elsewhere = result.stale_graph.backward.span != before.stale_graph.backward.span
+    is_later = result.stale_graph.passes >= before.stale_graph.passes
+    return is_later and (is_elsewhere or bool(then - now))
+
+
+def _raise_if_mechanical(repair: Repair, result: Result) -> None:
+    """Unless it is on a line that the repair has put in, which has no code under its columns."""
+    if (finding := result.finding) and row_of(finding).is_mechanical:
+        places = filter(None, (finding.saved_at, finding.written_at))
+        if all(not each.columns or each.columns[0] < each.columns[1] for each in places):
+            raise MechanicalFault([*repair.edits], result)
 
 
 def _both(first: Repair | None, second: Repair) -> Repair:
@@ -213,36 +244,6 @@ def _both(first: Repair | None, second: Repair) -> Repair:
     )
 
 
-def _is_in_old_text(result: Result) -> bool:
-    """A line that a repair has put in has no code under its columns."""
-    assert result.finding
-    places = filter(None, (result.finding.saved_at, result.finding.written_at))
-    return all(not each.columns or each.columns[0] < each.columns[1] for each in places)
-
-
-def _norms(
-    training: Training | None, since: Callable[[Term], int], total: Callable[..., float]
-) -> dict[Pair, float]:
-    norms: dict[Pair, list[float]] = {}
-    for each in training.gradients if training else ():
-        if each.backward >= since(each.term):
-            norms.setdefault((each.term, each.parameter), []).append(each.norm)
-    return {pair: total(values) for pair, values in norms.items()}
-
-
-def _missing(norms: dict[Pair, float], others: dict[Pair, float]) -> set[Pair]:
-    """The pairs that the others lack, or where their gradient cancels to nothing."""
-    largest: Counter[Term] = Counter()
-    for (term, _), norm in norms.items():
-        largest[term] = max(largest[term], norm)  # type: ignore[assignment]
-    return {
-        pair
-        for pair, norm in norms.items()
-        if (pair not in others and norm > 0)
-        or (others.get(pair, 0) < _NEGLIGIBLE * norm and norm > _NEGLIGIBLE * largest[pair[0]])
-    }
-
-
 def _carried(training: Training) -> set[Pair]:
     return {(each.term, each.parameter) for each in training.gradients if each.is_carried}
 
@@ -253,16 +254,15 @@ def _agreement(one: Training, other: Training) -> int:
     return len(list(takewhile(bool, agree)))
 
 
-def _pairs(pairs: set[Pair], verb: str, labels: dict[Term, str], every: set[Parameter]) -> str:
+def _sentence(pairs: set[Pair], verb: str, labels: dict[Term, str], every: set[Parameter]) -> str:
     """Such as "`a` and `b` train `net`; `c` trains `net.head`"."""
     terms_by_names: dict[str, dict[str, None]] = {}
     for term, label in labels.items():
         if parameters := {parameter for each, parameter in pairs if each == term}:
             names = ", ".join(f"`{name}`" for name in _shortest_names(parameters, every))
             terms_by_names.setdefault(names, {})[f"`{label}`"] = None
-    plural = verb.replace("trains", "train").replace("stops", "stop")
     return "; ".join(
-        f"{' and '.join(terms)} {verb if len(terms) == 1 else plural} {names}"
+        f"{' and '.join(terms)} {verb.format(s='s' * (len(terms) == 1))} {names}"
         for names, terms in terms_by_names.items()
     )
 
@@ -270,7 +270,7 @@ def _pairs(pairs: set[Pair], verb: str, labels: dict[Term, str], every: set[Para
 def _shortest_names(parameters: set[Parameter], every: set[Parameter]) -> Iterator[str]:
     """A network's name stands for all its parameters, and so does a layer's."""
     others = [each.parts for each in every - parameters]
-    names = {}
+    names: dict[str, None] = {}
     for parts in sorted(each.parts for each in parameters):
         sizes = (n for n in range(1, len(parts)) if all(o[:n] != parts[:n] for o in others))
         first, *rest = parts[: next(sizes, len(parts))]

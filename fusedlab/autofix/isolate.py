@@ -1,7 +1,7 @@
 """Cut a process off, so that a rerun in it sends nothing and changes nothing.
 
 1. It has no input and no output.
-2. What Python code writes goes to a copy (`observe/files.py`), and its sockets reach only each other.
+2. Python's writes go to copies (`observe/files.py`), and its sockets reach only each other.
 3. Linux enforces both for C code too. With namespaces, the process gets a network and a `/dev/shm`
    of its own, and every mount is read-only. Where they are forbidden, as in most containers, a
    seccomp filter refuses network sockets. In both cases Landlock refuses changes to files.

@@ -27,6 +27,12 @@ from fusedlab.observe.variables import user_frames
 
 _LEVELS = 3  # of the calls that lead to the backward
 _MOST_CUTS = 24
+# Only among repairs that train alike does this order show.
+_SIMPLEST_FIRST = [
+    *(Action.DETACH, Action.DETACH_EARLIER, Action.START_AFRESH, Action.RETAIN_GRAPH),
+    *(Action.FORWARD_AGAIN, Action.STEP_LAST, Action.ONE_BACKWARD),
+]
+_EMPTY = re.compile(r"[\w.]+ = (0\.?0?|\[\]|\{\}|None|torch\.zeros.*)")
 _LOOKS_ONLY = {"item", "detach", "data", "shape", "size", "backward", "append", "clear", "device"}
 
 
@@ -55,9 +61,7 @@ class Repair:
     do: str
     edits: tuple[Edit, ...]
     moves_a_step: bool = False
-    series: object = (
-        None  # each in a series does more than the last, so the first clean one ends it
-    )
+    series: object = None  # each of a series does more than the last, so one clean run ends it
 
 
 def stale_graph_of(finding: Finding, trace: Trace, passes: int) -> StaleGraph | None:
@@ -67,9 +71,8 @@ def stale_graph_of(finding: Finding, trace: Trace, passes: int) -> StaleGraph | 
     this, moment = trace.passes[0], finding.write_event or 0
     origins = filter(None, map(trace.origin_of, graph.behind(this.roots)))
     places = {(each.clock <= moment, each.place): None for each in origins}
-    earlier = (
-        e for e in reversed(trace.events) if e.kind is EventKind.BACKWARD and e != this.event
-    )
+    backwards = (each for each in reversed(trace.events) if each.kind is EventKind.BACKWARD)
+    earlier = (each for each in backwards if each != this.event)
     names = [each.name for each in finding.carriers if each.name and each.used_at]
     return StaleGraph(
         passes,
@@ -116,7 +119,10 @@ def repairs_for(
         if backward := Statement.at(line):
             found += _Repairs(finding, stale, backward, carried, made, cells).all()
     found += _retain_graph(finding)
-    return list({each.edits: each for each in found if each}.values())
+    distinct: dict[object, Repair] = {}
+    for each in filter(None, found):
+        distinct.setdefault(each.edits, each)
+    return sorted(distinct.values(), key=lambda each: _SIMPLEST_FIRST.index(each.action))
 
 
 def without_retain_graph(stale: StaleGraph) -> list[Edit]:
@@ -283,7 +289,7 @@ class _Repairs:
         for statement in statements:
             for name in statement.reads & overwritten - _loop_variables(statement):
                 before = [s for s in statement.block if s < statement and name in s.writes]
-                if not before or before[-1] in self._old or name in before[-1].reads:
+                if not (before and _EMPTY.fullmatch(ast.unparse(before[-1].node))):
                     return None
                 starts.append(before[-1])
             overwritten -= statement.writes
@@ -302,7 +308,7 @@ class _Repairs:
         can_move = all(each in end.block for each in statements) and not any(
             each.reads & written for each in between if each not in statements
         )
-        lines = " and ".join(map(str, statements))
+        lines = _lines_named(statements)
         do = f"Move {lines} to {where}." if can_move else f"Run {lines} again {where}."
         removals = [each.removed() for each in statements if can_move]
         return _repair(Action.FORWARD_AGAIN, do, edit, *removals, series=self)
@@ -415,7 +421,7 @@ def _detach_results(statements: list[Statement]) -> Repair | None:
         for each in statements
         for value in each.stored_values
     ]
-    do = f"Detach the result of {' and of '.join(map(str, statements))}."
+    do = f"Detach the result of {_lines_named(statements)}."
     return _repair(Action.DETACH, do, *edits)
 
 
@@ -494,6 +500,12 @@ def _contains(statement: Statement, others: list[Statement]) -> bool:
 
 def _is_a_docstring(statement: Statement) -> bool:
     return isinstance(statement.node, ast.Expr) and isinstance(statement.node.value, ast.Constant)
+
+
+def _lines_named(statements: list[Statement]) -> str:
+    """Such as "lines 3, 4 and 7"."""
+    *others, last = [str(each).removeprefix("line ") for each in statements] or [""]
+    return f"lines {', '.join(others)} and {last}" if others else f"line {last}"
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -22,6 +22,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import NoReturn
@@ -58,13 +59,14 @@ class ForkServer:
         self._connection, theirs = Pipe()
         watched, held = os.pipe()  # the supervisor waits for the end that we hold to close
         descriptors = theirs.fileno(), watched
+        wait: Callable[[], object]
         if in_a_new_python:
             arguments = [*map(str, descriptors), str(self._folder), *sys.path]
             command = [sys.executable, "-c", _IN_A_NEW_PYTHON, *arguments]
             wait = subprocess.Popen(command, pass_fds=descriptors, process_group=0).wait
         else:
             child = _fork(lambda: _supervise(*descriptors, str(self._folder)))
-            wait = lambda: os.waitpid(child, 0)[1]  # noqa: E731
+            wait = partial(os.waitpid, child, 0)
         theirs.close()
         os.close(watched)
 

@@ -126,7 +126,7 @@ class _Search:
         )
 
     def _fix_all(self, repair: list[Edit], result: Result) -> Result:
-        """The run that is clean, or stops at a stale graph. A `repair` gets it past an earlier one."""
+        """The run that is clean, or stops at a stale graph. `repair` gets past an earlier one."""
         while result.finding and not row_of(result.finding).has_choices:
             edit, result = self._fix(repair, result.finding, result.writer_built_at)
             self._edits.append(edit)

@@ -53,7 +53,7 @@ class Statement:
     @property
     def parent(self) -> "Statement | None":
         parent = _blocks(self.source.text)[self.node][0]
-        return parent and Statement(self.source, parent)
+        return Statement(self.source, parent) if parent else None
 
     @property
     def nest(self) -> list["Statement"]:
@@ -106,6 +106,7 @@ class Statement:
             whole(each.value)
             for each in methods
             if isinstance(each, ast.Attribute) and (each.attr in _ADDS or each.attr[-1] == "_")
+            if each.attr != "requires_grad_"
         ]
         return {ast.unparse(each) for each in targets if not isinstance(each, ast.Tuple)}
 

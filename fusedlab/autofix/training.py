@@ -3,18 +3,19 @@
 1. A loss is split into terms at each sum, through the means and constant factors above it. A term
    is known by its code, so it stays the same term when an edit moves or copies it.
 2. Before each backward, every term gets a backward of its own, which leaves `.grad` alone.
-3. A gradient counts once its parameter changes. If `zero_grad` comes first, it has trained nothing.
+3. A gradient counts once its parameter has a step. If `zero_grad` comes first, it trains nothing.
 """
 
 import ast
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.optim import Optimizer
 
 from fusedlab.autofix.programs import Trees
 from fusedlab.observe import graph
@@ -70,6 +71,7 @@ class _Leaf:
     tensor: Tensor
     name: Parameter
     checksum: int | None
+    had_gradient: bool = False  # after the last backward; two terms may cancel
     waiting: list[Gradient] = field(default_factory=list)  # in its `.grad`
 
 
@@ -96,6 +98,8 @@ class TrainingObserver(Observer):
         self._depth -= call.kind == "backward"
         if self._depth:
             return
+        for each in self._leaves.values() if call.kind == "backward" else ():
+            each.had_gradient = _has_gradient(each)
         tensors = [*tensors_in(result), *map(base_of, call.tensors[:1])]  # the last may be written
         place = None
         for node in graph.unvisited(graph.nodes_of(tensors), self._mark):
@@ -114,15 +118,20 @@ class TrainingObserver(Observer):
             self._training.gradients += [*self._unused, *waiting]
         return self._training
 
-    def _note_steps(self) -> None:
-        """Rule 3."""
-        for leaf in self._leaves.values():
+    def stepped(self, optimizer: Optimizer) -> None:
+        self._has_stepped = True
+        self._note_steps({id(each) for group in optimizer.param_groups for each in group["params"]})
+
+    def _note_steps(self, stepped: Container[int] = ()) -> None:
+        """Rule 3. A change with no optimizer is a step by hand, which may have cleared `.grad`."""
+        for key, leaf in self._leaves.items():
             before, leaf.checksum = leaf.checksum, checksum_of(leaf.tensor)
-            if leaf.checksum != before:
+            is_cleared = leaf.tensor.grad is None or (leaf.had_gradient and not _has_gradient(leaf))
+            if not is_cleared if key in stepped else leaf.checksum != before:
                 self._has_stepped = True
                 self._training.gradients += leaf.waiting
                 leaf.waiting = []
-            elif leaf.tensor.grad is None or not leaf.tensor.grad.to_dense().any():
+            elif is_cleared:
                 self._unused += leaf.waiting
                 leaf.waiting = []
 
@@ -179,7 +188,7 @@ class TrainingObserver(Observer):
     def _module_of(self, node: Node) -> str | None:
         """A sum inside a layer, such as a residual one, is no sum of losses."""
         place = self._origin(node).place
-        return place and place.module
+        return place.module if place else None
 
     def _term(self, node: Node) -> Term:
         if (place := self._origin(node).place) not in self._terms:
@@ -223,19 +232,24 @@ class TrainingObserver(Observer):
         return self._names.setdefault(id(leaf), (leaf, Parameter(UNNAMED, "")))[1]
 
 
+def _has_gradient(leaf: _Leaf) -> bool:
+    return leaf.tensor.grad is not None and bool(leaf.tensor.grad.to_dense().any())
+
+
 def _outside_modules(value: object) -> Iterable[tuple[object, Any]]:
     return () if issubclass(type(value), nn.Module) else state_in(value)
 
 
 def _around(tree: ast.AST, span: tuple[int, int, int, int]) -> list[ast.AST]:
     """The innermost first. In an edited tree, a node's place need not be inside its parent's."""
-    nodes: list[Any] = [node for node in ast.walk(tree) if isinstance(node, (ast.expr, ast.stmt))]
-    return [
-        node
-        for node in reversed(nodes)
-        if (node.lineno, node.col_offset) <= span[:2]
-        and span[2:] <= (node.end_lineno, node.end_col_offset)
-    ]
+    nodes: list[Any] = [(node, ()) for node in ast.iter_child_nodes(tree)]
+    innermost: list[ast.AST] = []
+    for node, parents in nodes:  # which grows as we go, breadth first
+        nodes += ((child, (node, *parents)) for child in ast.iter_child_nodes(node))
+        if isinstance(node, (ast.expr, ast.stmt)):
+            start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
+            innermost = [node, *parents] if start <= span[:2] and span[2:] <= end else innermost
+    return innermost
 
 
 def _edge(end: Tensor | GradientEdge) -> GradientEdge:

@@ -158,6 +158,8 @@ class Trial:
 
     def _stepped(self, optimizer: Optimizer) -> None:
         self._steps += 1
+        if self._training:
+            self._training[0].tell(self._training[1].stepped, optimizer)
         self._interceptor.tell(self._tracer.stepped, optimizer)
 
     def _found(self, finding: Finding, recorder: Recorder) -> None:

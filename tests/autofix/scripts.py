@@ -274,7 +274,7 @@ print(z.grad)
 from torch.utils.data import DataLoader
 fc = nn.Linear(3, 3)
 opt = torch.optim.AdamW(fc.parameters())
-for x in DataLoader(torch.randn(6, 3), 2, shuffle=True, num_workers=1):
+for x in DataLoader(torch.randn(6, 3), 2, shuffle=True, num_workers=1, multiprocessing_context="fork"):
     with torch.autocast("cpu"):
         y = fc(x).sigmoid()
         y += x

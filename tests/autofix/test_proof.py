@@ -1,11 +1,15 @@
-"""Where nothing may be proved, and what the further runs must leave alone."""
+"""Where nothing may be proved, and what the reruns must leave alone."""
 
+import socket
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
+import torch
 
 from fusedlab.autofix import search
-from tests.autofix.patching import START, added_lines, patch_for
+from tests.autofix.patching import START, added_lines, patch_for, printed_by
 
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()\n"
 LOOP = """w = torch.randn(3, requires_grad=True)
@@ -37,14 +41,10 @@ def patch_of(folder, text, steps=None):
         (FAULT + "{}['key']", "the reference run ended with KeyError"),
         (FAULT + "input()", "the reference run ended with EOFError"),
         (FAULT + "import os; os.abort()", "the reference run was killed"),
-        (
-            FAULT + "z = torch.ones(1, requires_grad=True).exp(); z.backward(); z.backward()",
-            "been freed).",
-        ),
+        (FAULT + "import socket; socket.create_connection(('localhost', 9))", "needs the network"),
         ("torch.ones(1, requires_grad=True).add_(1)", "PyTorch refuses this"),
         (MANUAL_STEP, "only you can say"),
         (MANUAL_STEP.replace("w -=", "w.data -="), "only you can say"),
-        (FAULT + MANUAL_STEP, "only you can say"),
     ],
 )
 def test_no_patch_and_the_reason(tmp_path, text, reason):
@@ -120,16 +120,24 @@ pathlib.Path("runs/kept.txt").write_text("new")
 """
 
 
-@pytest.mark.parametrize("has_landlock", [True, False])
+@pytest.fixture(params=["namespaces", "a container", "only Python"])
+def system(request, monkeypatch):
+    """What the kernel allows. The fork server inherits these patches."""
+    if request.param != "namespaces":
+        monkeypatch.setattr(isolate, "_enter_namespaces", lambda folder: False)
+    if request.param == "only Python":
+        monkeypatch.setattr(isolate, "_lock_files", lambda free: None)
+        monkeypatch.setattr(isolate, "_refuse_network_sockets", lambda: None)
+    return request.param
+
+
 @pytest.mark.parametrize(
     "ending",
     [FILES, "import os; os.system('rm -r runs')", "import posix; posix.remove('log.txt')"],
     ids=["through Python", "another program", "past the overlay"],
 )
-def test_further_runs_leave_the_files_as_they_are(tmp_path, monkeypatch, ending, has_landlock):
+def test_reruns_leave_the_files_as_they_are(tmp_path, monkeypatch, ending, system):
     monkeypatch.chdir(tmp_path)
-    if not has_landlock:
-        monkeypatch.setattr(confine, "_lock_files", lambda free: False)
     (tmp_path / "runs").mkdir()
     for name in ("runs/kept.txt", "log.txt", "best.pt"):
         (tmp_path / name).write_text("old")
@@ -138,3 +146,100 @@ def test_further_runs_leave_the_files_as_they_are(tmp_path, monkeypatch, ending,
     left = {str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")}
     assert left == {"s.py", "runs", "runs/kept.txt", "log.txt", "best.pt"}
     assert {(tmp_path / name).read_text() for name in left - {"s.py", "runs"}} == {"old"}
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM], ids=["TCP", "UDP"])
+@pytest.mark.parametrize("module", ["socket", "_socket"], ids=["from Python", "from C"])
+def test_a_rerun_sends_nothing(tmp_path, system, module, kind):
+    if (system, module) == ("only Python", "_socket"):
+        pytest.skip("only a kernel can stop C code")
+    with socket.socket(type=kind) as logger:
+        logger.bind(("127.0.0.1", 0))
+        logger.setblocking(False)
+        receive = (logger.listen() or logger.accept) if kind == socket.SOCK_STREAM else None
+        log = f"""
+import {module}
+try:
+    log = {module}.socket(2, {int(kind)})
+    log.connect({logger.getsockname()})
+    log.send(b"done")
+    log.close()
+except OSError:
+    pass
+"""
+        assert patch_of(tmp_path, FAULT + log).changes
+        with pytest.raises(BlockingIOError):
+            receive() if receive else logger.recv(9)
+
+
+def test_workers_run_and_shared_memory_stays_as_it_is(tmp_path, system):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
+        Path(shared, "data").write_text("old")
+        ending = f"""
+assert open("{shared}/data").read() == "old"
+open("{shared}/data", "w").close()
+from torch.utils.data import DataLoader
+print(list(DataLoader(torch.ones(2, 3), num_workers=1, multiprocessing_context="fork")))
+"""
+        assert patch_of(tmp_path, FAULT + ending).changes
+        assert Path(shared, "data").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "os.makedirs('out/logs'); open('out/logs/a', 'x').close()",
+        "assert not glob.glob('*.pt') and 'w.pt' not in os.listdir(); torch.save(1, 'w.pt')",
+        "assert torch.load('old/w.pt') == 1; torch.save(2, 'old/w.pt')",
+        "assert os.listdir('old') == ['w.pt']; shutil.rmtree('old')",
+        "os.rename('old', 'older'); assert [p.name for p in Path('older').iterdir()] == ['w.pt']",
+        "log = open('log', 'a+'); log.write('b'); log.seek(0); assert log.read() == 'ab'",
+        "sqlite3.connect('runs.db').execute('create table runs(lr)').connection.close()",
+    ],
+)
+def test_each_rerun_starts_from_the_files_before_the_first_run(tmp_path, monkeypatch, start):
+    monkeypatch.chdir(tmp_path)
+    Path("old").mkdir()
+    Path("log").write_text("a")
+    torch.save(1, "old/w.pt")
+    imports = "import glob, os, shutil, sqlite3\nfrom pathlib import Path\n"
+    patch = patch_of(tmp_path, f"{imports}{start}\n{FAULT}")
+    assert added_lines(patch) == ["y = y + 1"], patch.verdict
+
+
+SHARED_WITH_NUMPY = {
+    "from_numpy": ("counts = torch.from_numpy(seen)", "counts += 1"),
+    "numpy": ("counts = torch.ones(3); seen = counts.numpy()", "counts += 1"),
+    "a write by NumPy": ("view = seen[:]; counts = torch.from_numpy(view)", "view += 1"),
+    "a view of an export": ("counts = torch.ones(3); a = counts.numpy(); seen = a[:]", "a += 1"),
+}
+
+
+@pytest.mark.parametrize(("start", "write"), SHARED_WITH_NUMPY.values(), ids=SHARED_WITH_NUMPY)
+def test_a_write_that_numpy_sees_is_kept(tmp_path, start, write):
+    text = f"""
+import numpy
+def main():
+    seen = numpy.ones(3, "float32")
+    {start}
+    loss = (torch.ones(3, requires_grad=True) / counts).sum()
+    {write}
+    loss.backward()
+    print(seen.tolist())
+main()
+"""
+    assert patch_of(tmp_path, text).applied().is_written
+    assert printed_by(tmp_path / "s.py") == "[2.0, 2.0, 2.0]\n"
+
+
+def test_kernels_are_asked_to_repeat_themselves(tmp_path):
+    noise = "(0 if torch.are_deterministic_algorithms_enabled() else torch.seed() % 999)"
+    assert patch_of(tmp_path, FAULT.replace("1", noise)).changes
+
+
+def test_an_import_that_a_fork_does_not_survive_is_made_in_each_rerun(tmp_path, monkeypatch):
+    (site := tmp_path / "site-packages").mkdir()
+    (site / "driver.py").write_text("import os\nstarted_in = os.getpid()")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(site)])
+    use = "import driver, os\nassert driver.started_in == os.getpid()\n"
+    assert patch_of(tmp_path, use + FAULT).changes

@@ -1,0 +1,194 @@
+"""Each choice is applied and run by plain PyTorch. The first has to train what the author meant."""
+
+import contextlib
+import io
+import runpy
+
+import pytest
+import torch
+
+from fusedlab.autofix.patch import diff_of
+from tests.autofix.patching import added_lines, report_for
+from tests.faults import stale_programs as programs
+from tests.faults.stale_programs import START, STORIES
+
+# The action that comes first. Its weights have to be those of the story's fixed program.
+FIRST = {
+    "advantage": "detach",
+    "a trunk that both optimizers train": "forward again",
+    "a state in each layer": "detach",
+    "a list of LSTM states": "detach",
+    "a dict of penalties": "detach",
+    "made once, in __init__": "forward again",
+    "a step for each token": "one backward",
+    "SAM": "forward again",
+    "retained LSTM": "detach",
+    "running total": "start afresh",
+    "a state beside a list of losses": "start afresh",
+    "a state that is unpacked at the top": "detach",
+    "a bank that is written after backward": "detach",
+    "a weight that is derived once, with gradient accumulation": "forward again",
+    "the critic's step between the backwards": "detach",
+    "two heads": "retain graph",
+    "PPO": "detach",
+    "SAC": "forward again",
+    "KV cache": "detach",
+}
+MEMO = """\
+net, scale = mlp(3, 2), nn.Linear(1, 1)
+opt, memo = sgd(net, scale), {}
+def target(rows):
+    if id(rows) not in memo:
+        memo[id(rows)] = (scale.weight * rows).sin()
+    return memo[id(rows)]
+for step in range(3):
+    opt.zero_grad()
+    (net(x) - target(y)).square().mean().backward()
+    opt.step()
+"""
+EVOLVING = """\
+class Net(nn.GRUCell):
+    def __init__(self):
+        super().__init__(3, 2)
+        self.first, self.state = nn.Parameter(y.clone()), None
+    def forward(self, x):
+        self.state = super().forward(x, self.first if self.state is None else self.state)
+        return self.state
+net = Net()
+opt = sgd(net)
+for epoch in range(3):
+    loss = 0
+    for frame in (x, -x):
+        loss = loss + net(frame).square().mean()
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+NEXT_FEATURES = """\
+trunk, policy = mlp(3, 3), mlp(3, 2)
+opt, features = sgd(trunk, policy), trunk(x)
+for seen in torch.randn(3, 5, 3):
+    loss = policy(features).square().mean() + trunk(seen).square().mean()
+    features = trunk(seen)
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+"""
+REWARDS = """\
+actor = mlp(3, 2)
+opt, taken, rewards, log = sgd(actor), [], [], []
+for episode in range(3):
+    for row in torch.randn(4, 3):
+        taken.append(actor(row).log_softmax(0)[0])
+        rewards.append(row.sum())
+        log.append(episode)
+    loss = sum(-each * reward for each, reward in zip(taken, rewards))
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+assert len(log) == 12
+"""
+GAN = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(critic)
+for noise in torch.randn(3, 5, 3):
+    fake = generator(noise)
+    critic_loss = critic(fake).sigmoid().mean() - critic(y).sigmoid().mean()
+    opt_d.zero_grad()
+    critic_loss.backward()
+    opt_d.step()
+    opt_g.zero_grad()
+    (-critic(fake).mean()).backward()
+    opt_g.step()
+"""
+CACHED = MEMO.replace(
+    "    if id(rows) not in memo:\n        memo[id(rows)] =", "    return"
+).replace("def target", "@__import__('functools').cache\ndef target")
+TWO_FAULTS = programs.RNN.replace("RETAIN", "") + programs.TWO_STEPS
+MORE = {
+    "a memo": (MEMO, "start afresh", MEMO.replace("id(rows) not in memo", "True")),
+    "a cache": (CACHED, "start afresh", MEMO.replace("id(rows) not in memo", "True")),
+    "a learned first state": (
+        EVOLVING,
+        "start afresh",
+        EVOLVING.replace("loss = 0", "loss, net.state = 0, None"),
+    ),
+    "features for the next iteration": (
+        NEXT_FEATURES,
+        "forward again",
+        NEXT_FEATURES + "    features = trunk(seen)\n",
+    ),
+    "lists that are filled side by side": (
+        REWARDS,
+        "start afresh",
+        REWARDS.replace("    for row", "    taken, rewards = [], []\n    for row"),
+    ),
+    "a GAN": (GAN, "detach earlier", GAN.replace("= critic(fake)", "= critic(fake.data)")),
+    "two stale graphs": (
+        TWO_FAULTS,
+        "detach",
+        programs.RNN_FIXED["detach"]
+        + programs.TWO_STEPS.replace("second.backward", "net(x).square().mean().backward"),
+    ),
+}
+CASES = {name: (STORIES[name][1], first, STORIES[name][2][first]) for name, first in FIRST.items()}
+
+
+def weights_after(text, path):
+    path.write_text(text)
+    with contextlib.redirect_stdout(io.StringIO()):
+        names = runpy.run_path(str(path))
+    nets = sorted(item for item in names.items() if isinstance(item[1], torch.nn.Module))
+    return [weight for _, net in nets for weight in net.parameters()]
+
+
+def report_of(text, folder):
+    (folder / "s.py").write_text(START + text)
+    return report_for(folder / "s.py")
+
+
+@pytest.mark.parametrize("name", CASES | MORE)
+def test_every_choice_runs_and_the_first_is_the_authors(name, tmp_path):
+    text, action, fixed = (CASES | MORE)[name]
+    report = report_of(text, tmp_path)
+    choices, changes = report.findings[0].choices, report.patch.choices
+    assert report.patch.changes == []
+    assert [each.diff for each in choices] == list(map(diff_of, changes))
+    first, *_ = [weights_after(change.new.text, tmp_path / "chosen.py") for (change,) in changes]
+    assert choices[0].action == action
+    torch.testing.assert_close(first, weights_after(START + fixed, tmp_path / "fixed.py"))
+
+
+def test_a_choice_says_what_it_loses_and_whether_it_is_outdated(tmp_path):
+    trains = {each.action: each.trains for each in report_of(MEMO, tmp_path).findings[0].choices}
+    term = "`(net(x) - target(y)).square().mean()`"
+    assert trains["start afresh"].startswith(f"{term} trains `net`, `scale`. No gradient is lost")
+    assert f"{term} no longer trains `scale`" in trains["detach"]
+    assert "before a step" in trains["retain graph"]
+    assert "before a step" not in trains["start afresh"]
+
+
+def test_a_cut_shows_a_term_that_stops_training_a_network_which_others_train(tmp_path):
+    choices = report_of(NEXT_FEATURES, tmp_path).findings[0].choices
+    cut = next(each for each in choices if each.action == "detach")
+    assert "`policy(features).square().mean()` no longer trains `trunk`" in cut.trains
+
+
+def test_retain_graph_comes_before_create_graph(tmp_path):
+    first, second, *_ = report_of(programs.RESIDUAL, tmp_path).findings[0].choices
+    assert "retain_graph=True" in first.diff
+    assert "create_graph=True" in second.diff
+
+
+@pytest.mark.parametrize("is_hidden", [False, True], ids=["before it", "behind it"])
+def test_a_mechanical_fault_beside_a_stale_graph_is_patched(tmp_path, is_hidden):
+    fault = "z = x.requires_grad_().exp()\nz *= 2\nz.sum().backward()\n"
+    stale = programs.RNN.replace("RETAIN", "")
+    report = report_of(stale + fault if is_hidden else fault + stale, tmp_path)
+    assert (added_lines(report.patch), report.patch.is_complete) == (["z = z * 2"], False)
+    assert any(each.diff for finding in report.findings for each in finding.choices)
+    chosen = report.patch.choosing(1)
+    assert {"z = z * 2", "memory = tuple(each.detach() for each in memory)"} == {
+        *added_lines(chosen)
+    }
+    assert weights_after(chosen.changes[0].new.text, tmp_path / "chosen.py")
