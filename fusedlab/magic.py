@@ -118,7 +118,7 @@ class _Magic:
                 count_run()
                 return server.run(replay, plan)
 
-            replayer = Replayer(self._shell, cells, rerun)
+            replayer = Replayer(self._shell, cells, self._history.failed_on, rerun)
             if reason := replayer.find(report.findings[0], seconds):
                 return Patch(
                     "No patch: nothing can be proved, as a replay of the cells that this one needs "

@@ -19,6 +19,7 @@ from difflib import SequenceMatcher
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from pathlib import Path
+from traceback import walk_tb
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -117,11 +118,12 @@ class Cell:
 
 
 class History:
-    """The cells that this kernel has run. Only those from before `%load_ext` can be missing."""
+    """The cells that this kernel has run. Before `%load_ext`, only IPython took note of them."""
 
     def __init__(self, shell: Any) -> None:
         self._shell, self._running = shell, list[Any]()
         self._typed = list(enumerate(shell.history_manager.input_hist_raw))[1:]
+        self.failed_on: dict[int, int] = {}  # the line, for each cell that raised
         self._cell = cache(partial(Cell.of, shell))
         shell.events.register("pre_run_cell", self._starts)
         shell.events.register("post_run_cell", self._ended)
@@ -146,7 +148,11 @@ class History:
             self._running.pop()
             if not self._running:  # `%%capture` runs its body as a cell too
                 number = result.execution_count or self._shell.execution_count
-                self._typed.append((number, result.info.raw_cell))
+                self._typed.append((number, typed := result.info.raw_cell))
+                trace = getattr(result.error_in_exec, "__traceback__", None)
+                lines = (at for f, at in walk_tb(trace) if cell_number(f.f_code.co_filename))
+                if (line := next(lines, None)) and not typed.lstrip().startswith("%%"):
+                    self.failed_on[number] = line + typed.partition(typed.lstrip())[0].count("\n")
 
 
 @contextmanager
@@ -270,11 +276,12 @@ def _under_magic(shell: Any, magic: Callable[[str], object], run: Callable[[], o
             errors.append(error)
             return None
 
-    shell.user_ns[name] = run_and_keep_error
+    shell.user_ns[name], result = run_and_keep_error, shell.displayhook.exec_result
     try:
         value = magic(f"{name}()")
     finally:
         shell.user_ns.pop(name, None)
+        shell.displayhook.exec_result = result  # `%%capture` runs a cell of its own
     if errors:
         raise errors.pop()
     return value

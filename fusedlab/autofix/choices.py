@@ -32,7 +32,7 @@ Run = Callable[..., Result]  # takes edits, and the fields of a `Plan`
 
 
 class MechanicalFault(Exception):
-    """A repair has uncovered one. It has to be patched first."""
+    """The best repair has uncovered one, which has to be patched first."""
 
     def __init__(self, edits: list[Edit], result: Result) -> None:
         self.edits, self.result = edits, result
@@ -92,7 +92,8 @@ class ChoiceSearch:
             if simpler and (result := self._run([*edits, *simpler], seconds=seconds)).passed:
                 edits += simpler
             elif not (result := self._run(edits, seconds=seconds)).passed:
-                _raise_if_mechanical(repair, result)
+                if _is_mechanical(result) and not found:
+                    raise MechanicalFault([*repair.edits], result)
                 if result.stale_graph and _is_further(result, self._stopped):  # much later
                     self._look_past(result.stale_graph)
                     best[:0] = self._best_of(self._search(repair, result, 1))[:1]
@@ -115,15 +116,18 @@ class ChoiceSearch:
                 continue
             repair = _both(done, repair)
             result = self._run([*self._patch, *repair.edits], **self._short)
-            _raise_if_mechanical(repair, result)
             if result.passed:  # rule 1
                 ended |= {repair.series} - {None}
                 clean.append(self._measure(repair))
-            elif _is_further(result, stopped):
+            elif _is_further(result, stopped) or _is_mechanical(result):
                 further[repair] = result
         if rounds > 1 and not any(each.is_faithful for each in self._best_of(clean)):  # rule 4
             measured = [self._measure(repair, snapshots=True) for repair in list(further)[:8]]
             for each in self._best_of(measured)[: 2 if done else 3]:
+                if _is_mechanical(further[each.repair]):
+                    if all(each.rank < other.rank for other in clean):
+                        raise MechanicalFault([*each.repair.edits], further[each.repair])
+                    continue
                 more = self._best_of(self._search(each.repair, further[each.repair], rounds - 1))
                 clean += more[:2]
                 if more and more[0].is_faithful:
@@ -224,12 +228,12 @@ def _is_further(result: Result, before: Result) -> bool:
     return is_later and (is_elsewhere or bool(then - now))
 
 
-def _raise_if_mechanical(repair: Repair, result: Result) -> None:
-    """Unless it is on a line that the repair has put in, which has no code under its columns."""
-    if (finding := result.finding) and row_of(finding).is_mechanical:
-        places = filter(None, (finding.saved_at, finding.written_at))
-        if all(not each.columns or each.columns[0] < each.columns[1] for each in places):
-            raise MechanicalFault([*repair.edits], result)
+def _is_mechanical(result: Result) -> bool:
+    """Not on a line that a repair has put in, which has no code under its columns."""
+    if not (result.finding and row_of(result.finding).is_mechanical):
+        return False
+    places = filter(None, (result.finding.saved_at, result.finding.written_at))
+    return all(not each.columns or each.columns[0] < each.columns[1] for each in places)
 
 
 def _both(first: Repair | None, second: Repair) -> Repair:
@@ -245,7 +249,12 @@ def _both(first: Repair | None, second: Repair) -> Repair:
 
 
 def _carried(training: Training) -> set[Pair]:
-    return {(each.term, each.parameter) for each in training.gradients if each.is_carried}
+    """The terms whose old results stand in a loss beside the new ones, as in a running total."""
+    old, new = (
+        {each[:3] for each in training.gradients if each.is_carried is is_carried}
+        for is_carried in (True, False)
+    )
+    return {(term, parameter) for _, term, parameter in old & new}
 
 
 def _agreement(one: Training, other: Training) -> int:

@@ -29,8 +29,8 @@ _LEVELS = 3  # of the calls that lead to the backward
 _MOST_CUTS = 24
 # Only among repairs that train alike does this order show.
 _SIMPLEST_FIRST = [
-    *(Action.DETACH, Action.DETACH_EARLIER, Action.START_AFRESH, Action.RETAIN_GRAPH),
-    *(Action.FORWARD_AGAIN, Action.STEP_LAST, Action.ONE_BACKWARD),
+    *(Action.DETACH, Action.DETACH_EARLIER, Action.RETAIN_GRAPH, Action.FORWARD_AGAIN),
+    *(Action.START_AFRESH, Action.STEP_LAST, Action.ONE_BACKWARD),
 ]
 _EMPTY = re.compile(r"[\w.]+ = (0\.?0?|\[\]|\{\}|None|torch\.zeros.*)")
 _LOOKS_ONLY = {"item", "detach", "data", "shape", "size", "backward", "append", "clear", "device"}

@@ -2,7 +2,7 @@
 
 1. Going back from the cell, a statement is needed if it sets a name that is needed, or uses a
    needed object and so may change it. The names that it reads are then needed too.
-2. A statement that fails is left out, as it did nothing in the kernel either.
+2. A statement that failed in the kernel, or fails in the replay, is left out.
 3. If that takes too long or loses the fault, only the statements that set names are replayed.
 """
 
@@ -75,6 +75,7 @@ class Replayer:
 
     shell: Any
     cells: list[Cell]  # the last is the explained one
+    failed_on: dict[int, int]  # the line on which a cell raised in the kernel
     rerun: Callable[[Replay, Plan], Result]
     replay: Replay | None = None
     _failed: set[tuple[str, Position]] = field(default_factory=set)
@@ -110,6 +111,7 @@ class Replayer:
             for each in earlier
             for statement in each.statements
             if (key := (each.source.file, _position(statement))) not in self._failed
+            if (statement.end_lineno or 0) < self.failed_on.get(each.source.cell or 0, sys.maxsize)
         }
         defined = {
             n for s, its in statements.values() if isinstance(s, _DEFINITIONS) for n in its.sets
@@ -133,7 +135,7 @@ class Replayer:
         modules = {
             n: m.__name__ for n in needed | always if type(m := namespace.get(n)) is ModuleType
         }
-        left_out = statements.keys() - taken | self._failed
+        left_out = {(c.source.file, _position(s)) for c in earlier for s in c.statements} - taken
         return Replay([*sources, cell.source], left_out, modules, self.shell.compile.flags)
 
 

@@ -105,7 +105,7 @@ class _Search:
     def _reference(self) -> Result:
         """Rule 1."""
         first = self._run([], snapshots=True)
-        if first.trouble:  # if it went through a graph twice, a choice will see to that
+        if "RuntimeError" in (first.trouble or ""):  # perhaps from a graph that was freed
             self._retains_graphs = True
             first = self._run([], snapshots=True)
         second = first if first.trouble else self._run([], snapshots=True, expected=first.moments)

@@ -177,7 +177,8 @@ class Checker:
         evidence = Evidence(
             finding,
             write.aliases,
-            is_same_call=written.place is saved.place and written.number <= saved.number,
+            is_same_call=saved.place is written.place is not None
+            and written.number <= saved.number,
             is_weight=is_weight,
             is_step=bool(written.place and written.place.in_optimizer)
             or (is_weight and write.backward_count > save.backward_count),

@@ -127,7 +127,7 @@ MORE = {
     "two stale graphs": (
         TWO_FAULTS,
         "detach",
-        programs.RNN_FIXED["detach"]
+        programs.RNN_FIXES["detach"]
         + programs.TWO_STEPS.replace("second.backward", "net(x).square().mean().backward"),
     ),
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusedlab.autofix import search
+from fusedlab.autofix import isolate, search
 from tests.autofix.patching import START, added_lines, patch_for, printed_by
 
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()\n"
@@ -98,7 +98,7 @@ def test_endless_training_is_proved_over_its_first_steps(tmp_path, monkeypatch):
 
 def test_a_run_that_hangs_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "PATIENCE", 1)
-    assert "went 1 s without" in patch_of(tmp_path, FAULT + "import time; time.sleep(99)").verdict
+    assert "s without a backward" in patch_of(tmp_path, FAULT + "import time; time.sleep(99)").verdict
 
 
 FILES = """
