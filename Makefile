@@ -10,7 +10,7 @@ $(BIN)/jupyter server extension disable --sys-prefix \
 	$(addprefix nbgrader.server_extensions.,formgrader validate_assignment assignment_list course_list)
 endef
 
-.PHONY: lab test lint notebooks gpu
+.PHONY: lab test lint notebooks gpu binder pythons
 
 lab: .venv/has-lab
 	JUPYTER_CONFIG_PATH="$(CURDIR)/fusedlab/cli/jupyter" $(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
@@ -31,6 +31,26 @@ lint: .venv/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds what Binder builds, and runs the lessons there. Jupyter's own files stay in that folder too.
+binder: .conda/3.12
+	export REPO_DIR="$(CURDIR)" PATH="$(CURDIR)/$</bin:$$PATH" JUPYTER_CONFIG_DIR="$(CURDIR)/$</user" \
+		JUPYTER_DATA_DIR="$(CURDIR)/$</user" && binder/postBuild && \
+	binder/start python -m pytest -q --nbval notebooks
+
+# All tests on each of the other Pythons, which takes too long for CI. `make python-3.13` is for one.
+pythons: python-3.12 python-3.13 python-3.14
+
+python-%: .conda/%
+	$</bin/python -m pip install -e '.[test]'
+	$(subst $(BIN),$</bin,$(HIDE_NBGRADER))
+	$(MAKE) test --old-file=.venv/has-test BIN=$</bin
+
+.PRECIOUS: .conda/%
+.conda/%: binder/environment.yml
+	mkdir -p .conda && sed 's/python=3.12/python=$*/' $< > $@.yml
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --file $@.yml
+	touch $@
 
 # Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.
 # The benchmark runs even when a test fails.

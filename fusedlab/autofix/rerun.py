@@ -5,8 +5,8 @@
 2. A supervisor outlives it. When the command ends, however that happens, the supervisor kills the
    server and its reruns, and removes their folder.
 3. A rerun sees the files as they were before the first run, and changes only copies.
-4. The server imports what the first rerun imported, to save time. An import can start CUDA, so
-   that rerun is repeated, and if it ends differently the imports are given up.
+4. The server imports what a rerun imported, to save the next ones time. An import can start CUDA,
+   so that rerun is repeated, and if it then fails the imports are given up.
 """
 
 import gc
@@ -50,7 +50,7 @@ class ForkServer:
         self._folder, self.backup = folder, Backup(str(folder / "before"))
         self._connection: Connection | None = None
         self._stop: Callable[[], object] = lambda: None
-        self._has_run = False
+        self._imports_ahead = True
 
     def start(self, in_a_new_python: bool) -> None:
         """Rule 1."""
@@ -85,12 +85,12 @@ class ForkServer:
         try:
             self._connection.send(request)
             result, imported = self._connection.recv()
-            if imported and not self._has_run:  # rule 4
+            if imported and self._imports_ahead:  # rule 4
                 self._connection.send(imported)
                 self._connection.send(replace(request, plan=replace(plan, seconds=0)))
                 if self._connection.recv()[0].trouble not in (None, result.trouble):
                     self._connection.send(None)
-            self._has_run = True
+                    self._imports_ahead = False
         except (EOFError, OSError):
             return Result(trouble="could not be started")
         return result
@@ -156,7 +156,7 @@ class _Server:
     def __init__(self, connection: Connection, folder: Path) -> None:
         os.setpgid(0, 0)
         self._connection, self._folder, self._scratch = connection, folder, folder / "run"
-        self._is_a_rerun = False
+        self._is_a_rerun, self._tried = False, set[str]()
         torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
         holds_programs = isolate.isolate(folder, self._scratch / "tmp")
         self._overlay = Overlay(
@@ -173,6 +173,7 @@ class _Server:
     def _answer(self, imports: list[str]) -> None:
         """A list of modules starts a server that has them (rule 4), and None ends that server."""
         for name in imports:
+            self._tried.add(name)
             with suppress(Exception):
                 importlib.import_module(name)
         gc.freeze()  # or each rerun's collector would copy all of this memory
@@ -185,13 +186,14 @@ class _Server:
     def _rerun(self, request: _Request) -> tuple[Result, list[str]]:
         shutil.rmtree(self._scratch, ignore_errors=True)
         (self._scratch / "tmp").mkdir(parents=True, exist_ok=True)
-        file, modules = self._scratch / "result", set(sys.modules)
+        file, modules = self._scratch / "result", {*sys.modules, *self._tried}
 
         def leave(result: Result) -> NoReturn:
             try:
                 if result.trouble and isolate.refused_addresses:
                     result.trouble = "needs the network, which a rerun may not use"
-                imported = [name for name in _installed_modules() if name not in modules]
+                imported = [name for name in list(sys.modules) if name not in modules]
+                imported = list(filter(_is_installed, imported))
                 file.write_bytes(pickle.dumps((result, imported)))
             finally:
                 _exit(0)
@@ -213,9 +215,7 @@ class _Server:
         return Result(trouble="was killed"), []
 
 
-def _installed_modules() -> Iterator[str]:
-    """The user's own are left out, since an edit has to reach them."""
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.isabs(file) and owner_of(file) is not Owner.USER:
-            yield name
+def _is_installed(module: str) -> bool:
+    """The user's own are imported anew in each rerun, since an edit has to reach them."""
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return isinstance(file, str) and os.path.isabs(file) and owner_of(file) is not Owner.USER

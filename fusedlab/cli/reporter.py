@@ -5,6 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from fusedlab.autofix.patch import Patch
@@ -60,17 +61,15 @@ class Reporter:
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[], None]]:
-        """A dot for each rerun."""
+        """Call it for each rerun. A terminal gets a counter, and a log a line for every tenth."""
+        runs, is_terminal = count(1), self._stderr.isatty()
 
-        def write(text: str) -> None:
-            self._stderr.write(text)
-            self._stderr.flush()
+        def count_run() -> None:
+            if (run := next(runs)) % 10 == 0 or is_terminal:
+                print(f"run {run}", end="\r" if is_terminal else "\n", file=self._stderr, flush=True)
 
-        write("\nTrying edits, for which the program runs again ")
-        try:
-            yield partial(write, ".")
-        finally:
-            write("\n")
+        self.say("Trying edits, for which the program runs again.")
+        yield count_run
 
     def show(self, patch: Patch) -> None:
         self.report.patch = patch
