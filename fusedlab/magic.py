@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 from IPython.core.error import UsageError
-from IPython.display import Pretty, display
+from IPython.display import display
 
 from fusedlab.autofix.cells import Cell, History, functions_in_their_cells, old_code_at
 from fusedlab.autofix.patch import Patch
@@ -86,7 +86,10 @@ class _Magic:
             if any(each.diff for each in finding.choices):
                 diffs = (_shown(changes, by_file, "--diff") for changes in patch.choices)
                 pairs = zip(finding.choices, diffs, strict=True)
-                finding.choices = tuple(replace(each, diff=text) for each, text in pairs)
+                here = f" of {cells[-1].source.name}"
+                finding.choices = tuple(
+                    replace(each, do=each.do.replace(here, ""), diff=text) for each, text in pairs
+                )
         patch = patch.choosing(choice)
         patch = patch.applied() if option == "--fix" else patch
         report.patch = replace(patch, as_cells=_shown(patch.changes, by_file, option))
@@ -135,17 +138,17 @@ class _Magic:
 
     @contextmanager
     def _progress(self) -> Iterator[Callable[[], None]]:
-        handle = display(Pretty(""), display_id=True) if hasattr(self._shell, "kernel") else None
+        handle = display({}, raw=True, display_id=True) if hasattr(self._shell, "kernel") else None
         runs = count(1)
 
-        def show(text: str) -> None:
+        def show(data: dict[str, str]) -> None:
             if handle:
-                handle.update(Pretty(text))
+                handle.update(data, raw=True)
 
         try:
-            yield lambda: show(f"Trying edits: run {next(runs)}")
+            yield lambda: show({"text/plain": f"Trying edits: run {next(runs)}"})
         finally:
-            show("")
+            show({})
 
 
 def _shown(changes: list[Change], cells: dict[str, Cell], option: str | None) -> str:

@@ -141,7 +141,7 @@ class TrainingObserver(Observer):
         number = len(self._training.losses)
         self._training.losses.append(list(map(sketch_of, tensors_in(roots))))
         terms = dict(self._terms_of(map(_edge, roots), number))
-        weights = _gradients(roots, list(terms), root_gradients)
+        weights = _weights(roots, root_gradients, list(terms))
         parts: dict[tuple[Term, bool], dict[GradientEdge, Tensor]] = {}
         for (edge, kind), weight in zip(terms.items(), weights, strict=True):
             if weight is not None:
@@ -256,10 +256,19 @@ def _edge(end: Tensor | GradientEdge) -> GradientEdge:
     return get_gradient_edge(end) if isinstance(end, Tensor) else end
 
 
-def _gradients(outputs: Any, inputs: list[Any], weights: Any) -> tuple[Tensor | None, ...]:
+def _gradients(outputs: Any, inputs: list[Any], weights: Any) -> tuple[Any, ...]:
     if not inputs:
         return ()
     return torch.autograd.grad(outputs, inputs, weights, retain_graph=True, allow_unused=True)
+
+
+def _weights(roots: Any, root_gradients: Any, terms: list[GradientEdge]) -> list[Tensor | None]:
+    """What the loss multiplies each term by. Not what reaches one term through another."""
+    totals = dict(zip(terms, _gradients(roots, terms, root_gradients), strict=True))
+    reached = {edge: total for edge, total in totals.items() if total is not None}
+    again = _gradients(list(reached), list(reached), list(reached.values()))
+    through_others = {edge: each - reached[edge] for edge, each in zip(reached, again, strict=True)}
+    return [reached[edge] - through_others[edge] if edge in reached else None for edge in terms]
 
 
 def _op(node: Node) -> str:
