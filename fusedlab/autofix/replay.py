@@ -78,7 +78,7 @@ class Replayer:
     failed_on: dict[int, int]  # the line on which a cell raised in the kernel
     rerun: Callable[[Replay, Plan], Result]
     replay: Replay | None = None
-    _failed: set[tuple[str, Position]] = field(default_factory=set)
+    failed: set[tuple[str, Position]] = field(default_factory=set)  # in a replay
 
     def find(self, finding: Finding, seconds: float) -> str | None:
         """The reason why there is none, if so."""
@@ -89,7 +89,7 @@ class Replayer:
                 result = self.rerun(replay, plan)
                 if result.stopped_at is None:
                     break
-                self._failed.add(result.stopped_at)  # rule 2
+                self.failed.add(result.stopped_at)  # rule 2
                 reason = reason or result.trouble
             if result.finding and result.stopped_at is None and _is_same(result.finding, finding):
                 self.replay = replay
@@ -110,7 +110,7 @@ class Replayer:
             key: (statement, _names_in([statement]))
             for each in earlier
             for statement in each.statements
-            if (key := (each.source.file, _position(statement))) not in self._failed
+            if (key := (each.source.file, _position(statement))) not in self.failed
             if (statement.end_lineno or 0) < self.failed_on.get(each.source.cell or 0, sys.maxsize)
         }
         defined = {

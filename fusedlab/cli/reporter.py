@@ -66,7 +66,9 @@ class Reporter:
 
         def count_run() -> None:
             if (run := next(runs)) % 10 == 0 or is_terminal:
-                print(f"run {run}", end="\r" if is_terminal else "\n", file=self._stderr, flush=True)
+                print(
+                    f"run {run}", end="\r" if is_terminal else "\n", file=self._stderr, flush=True
+                )
 
         self.say("Trying edits, for which the program runs again.")
         yield count_run
