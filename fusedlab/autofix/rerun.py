@@ -191,7 +191,7 @@ class _Server:
         def leave(result: Result) -> NoReturn:
             try:
                 if result.trouble and isolate.refused_addresses:
-                    result.trouble = "needs the network, which a rerun may not use"
+                    result.trouble += ", after it had asked for the network, which it may not use"
                 imported = [name for name in list(sys.modules) if name not in modules]
                 imported = list(filter(_is_installed, imported))
                 file.write_bytes(pickle.dumps((result, imported)))

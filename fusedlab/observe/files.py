@@ -309,16 +309,27 @@ class Backup:
         if os.path.dirname(path) in self.created:
             return
         copy = self.root + os.path.splitdrive(path)[1]
-        with suppress(OSError):  # a full disk must not stop the program
+        with suppress(OSError):  # the backup must not stop the program, nor fill its disk
             if not os.path.lexists(path):
                 self.created += [path] * os.path.isdir(os.path.dirname(path))
             elif os.path.isfile(path):
                 os.makedirs(os.path.dirname(copy), exist_ok=True)
-                os.replace(shutil.copy2(path, copy + "~"), copy)
+                if os.path.getsize(path) < shutil.disk_usage(self.root).free / 2:
+                    os.replace(shutil.copy2(path, copy + "~"), copy)
             elif os.path.isdir(path) and not os.path.islink(path):
                 os.makedirs(copy, exist_ok=True)
                 for name in os.listdir(path):
                     self._keep(os.path.join(path, name))
+
+
+class _LikeABuiltin:
+    """As a class's attribute it gets no `self`, where a Python function would."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
 
 def _redirections(
@@ -327,7 +338,6 @@ def _redirections(
     """By the id of the original. Each redirect gets the original, and then its arguments."""
 
     def redirected(original: Function, redirect: Function) -> Function:
-        @wraps(original, updated=())
         def replacement(*args: Any, **kwargs: Any) -> Any:
             for name in ("file", "path", "src", "database"):
                 if name in kwargs and not args:
@@ -343,7 +353,7 @@ def _redirections(
             finally:
                 _is_inside.reset(token)
 
-        return replacement
+        return wraps(original, updated=())(_LikeABuiltin(replacement))
 
     return {id(each): redirected(each, how) for functions, how in table for each in functions}
 

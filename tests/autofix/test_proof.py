@@ -41,7 +41,10 @@ def patch_of(folder, text, steps=None):
         (FAULT + "{}['key']", "the reference run ended with KeyError"),
         (FAULT + "input()", "the reference run ended with EOFError"),
         (FAULT + "import os; os.abort()", "the reference run was killed"),
-        (FAULT + "import socket; socket.create_connection(('localhost', 9))", "needs the network"),
+        (
+            FAULT + "import socket; socket.create_connection(('localhost', 9))",
+            "asked for the network",
+        ),
         ("torch.ones(1, requires_grad=True).add_(1)", "PyTorch refuses this"),
         (MANUAL_STEP, "only you can say"),
         (MANUAL_STEP.replace("w -=", "w.data -="), "only you can say"),
@@ -98,7 +101,8 @@ def test_endless_training_is_proved_over_its_first_steps(tmp_path, monkeypatch):
 
 def test_a_run_that_hangs_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "PATIENCE", 1)
-    assert "s without a backward" in patch_of(tmp_path, FAULT + "import time; time.sleep(99)").verdict
+    patch = patch_of(tmp_path, FAULT + "import time; time.sleep(99)")
+    assert "s without a backward pass" in patch.verdict
 
 
 FILES = """
@@ -194,6 +198,7 @@ print(list(DataLoader(torch.ones(2, 3), num_workers=1, multiprocessing_context="
         "assert os.listdir('old') == ['w.pt']; shutil.rmtree('old')",
         "os.rename('old', 'older'); assert [p.name for p in Path('older').iterdir()] == ['w.pt']",
         "log = open('log', 'a+'); log.write('b'); log.seek(0); assert log.read() == 'ab'",
+        "type('Store', (), {'remove': os.remove})().remove('log')",
         "sqlite3.connect('runs.db').execute('create table runs(lr)').connection.close()",
     ],
 )
