@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from fusedlab import functional, nn
     from fusedlab.faults.data import Finding
     from fusedlab.faults.explain import Explanation, explain, watch
+    from fusedlab.memory.batch import largest_batch
+    from fusedlab.memory.find_leaks import LeakReport, find_leaks
+    from fusedlab.memory.leaks import Leak
     from fusedlab.memory.measure import MemoryReport, compare, estimate, estimate_for_cuda, measure
     from fusedlab.ops.backends import backend_for, use_backend
     from fusedlab.recompute.lean import lean
@@ -20,6 +23,8 @@ __all__ = [
     "Explanation",
     "Finding",
     "FuseReport",
+    "Leak",
+    "LeakReport",
     "LeanReport",
     "MemoryReport",
     "backend_for",
@@ -27,8 +32,10 @@ __all__ = [
     "estimate",
     "estimate_for_cuda",
     "explain",
+    "find_leaks",
     "functional",
     "fuse",
+    "largest_batch",
     "lean",
     "measure",
     "nn",
@@ -38,6 +45,9 @@ __all__ = [
 _DEFINED_IN = {
     "faults.data": ("Finding",),
     "faults.explain": ("Explanation", "explain", "watch"),
+    "memory.batch": ("largest_batch",),
+    "memory.find_leaks": ("LeakReport", "find_leaks"),
+    "memory.leaks": ("Leak",),
     "memory.measure": ("MemoryReport", "compare", "estimate", "estimate_for_cuda", "measure"),
     "ops.backends": ("backend_for", "use_backend"),
     "recompute.lean": ("lean",),
@@ -61,7 +71,7 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """`%load_ext fusedlab` adds the `%%explain` cell magic."""
+    """`%load_ext fusedlab` adds the `%%explain` and `%%measure` cell magics."""
     from fusedlab.magic import register
 
     register(shell)

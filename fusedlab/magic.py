@@ -1,4 +1,4 @@
-"""`%%explain`: run a notebook cell under the recorder, and show the report."""
+"""`%%explain` and `%%measure`: run a notebook cell under a recorder, and show the report."""
 
 import re
 import sys
@@ -21,6 +21,7 @@ from fusedlab.autofix.search import find_patch
 from fusedlab.autofix.source import Change, diff
 from fusedlab.autofix.trial import Plan, Result
 from fusedlab.faults.explain import Explanation, recording
+from fusedlab.memory.find_leaks import LeakReport, watching_growth
 from fusedlab.observe.notebook import cell_number
 from fusedlab.observe.tracebacks import from_file
 
@@ -28,7 +29,9 @@ _OPTIONS = re.compile(r"(?:(--diff|--fix)(?:\s+--choice[\s=]+([1-9]\d*))?)?")
 
 
 def register(shell: Any) -> None:
-    shell.register_magic_function(_Magic(shell).explain, "cell", "explain")
+    magic = _Magic(shell)
+    shell.register_magic_function(magic.explain, "cell", "explain")
+    shell.register_magic_function(magic.measure, "cell", "measure")
 
 
 class _Magic:
@@ -46,16 +49,38 @@ class _Magic:
             raise UsageError(
                 f"%%explain takes --diff, --fix or nothing, then perhaps --choice N, but got {line}"
             )
-        typed = self._history.running
-        if not typed.rstrip().endswith(body.rstrip()) or "%%explain" not in typed:
-            typed = f"%%explain {line}\n{body}"  # it was called as a function
-        cell = Cell.of(self._shell, typed, self._number())
+        cell = self._cell("explain", line, body)
         choice = int(options[2]) if options[2] else None
         try:
             return self._explain([*self._history.cells(), cell], options[1], choice)
         except BaseException as error:
             error.__traceback__ = from_file(error.__traceback__, cell.source.file)
             raise
+
+    def measure(self, line: str, body: str) -> LeakReport:
+        """Run the cell's loop, and report a step's memory, what grows, and who holds it."""
+        if line.strip():
+            raise UsageError(f"%%measure takes no options, but got {line}")
+        cell, report = self._cell("measure", line, body), LeakReport()
+        try:
+            with (
+                functions_in_their_cells([*self._history.cells(), cell]),
+                watching_growth(report, sys._getframe()),
+            ):
+                value = cell.run(self._shell)
+        except BaseException as error:  # it stops Run All, after the report
+            display(report)
+            error.__traceback__ = from_file(error.__traceback__, cell.source.file)
+            raise
+        if value is not None:
+            display(value)
+        return report
+
+    def _cell(self, magic: str, line: str, body: str) -> Cell:
+        typed = self._history.running
+        if not typed.rstrip().endswith(body.rstrip()) or f"%%{magic}" not in typed:
+            typed = f"%%{magic} {line}\n{body}"  # it was called as a function
+        return Cell.of(self._shell, typed, self._number())
 
     def _number(self) -> int:
         """Not `shell.execution_count`, which some releases of IPython have moved on by now."""

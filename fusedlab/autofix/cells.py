@@ -27,7 +27,8 @@ from fusedlab.autofix.source import Source
 from fusedlab.observe.notebook import add_cell, cell_number
 from fusedlab.observe.places import SourceLine, short_name
 
-_RUN_THEIR_CELL = ("explain", "time", "capture", "prun")
+_OURS = ("explain", "measure")
+_RUN_THEIR_CELL = (*_OURS, "time", "capture", "prun")
 _TIME = re.compile(r"%time\s+")
 
 
@@ -87,9 +88,9 @@ class Cell:
 
     def run(self, shell: Any) -> object:
         """In the kernel. It gives the value that the notebook would show."""
-        names = [name for name, _ in self.magics]
+        ours = next(at for at, (name, _) in enumerate(self.magics) if name in _OURS)
         run: Callable[[], object] = partial(self._execute, shell)
-        for name, arguments in reversed(self.magics[names.index("explain") + 1 :]):
+        for name, arguments in reversed(self.magics[ours + 1 :]):
             run = partial(_under_magic, shell, partial(shell.run_cell_magic, name, arguments), run)
         value = run()
         return None if self.source.text.rstrip().endswith(";") else value

@@ -6,13 +6,14 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from itertools import count
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fusedlab.observe.files import files_open_for_writing
 from fusedlab.observe.objects import STATEFUL, walk
@@ -25,15 +26,20 @@ class _Enough(BaseException):
 
 
 @contextmanager
-def stopping_after(steps: int | None, say: Callable[[str], None]) -> Iterator[None]:
+def stopping_after(
+    steps: int | None,
+    say: Callable[[str], None],
+    each_step: Callable[..., AbstractContextManager[Any]] = after_each_step,
+) -> Iterator[None]:
     """Unwind the script after so many steps. Where that cannot end it, exit on the spot."""
     taken = count(1)
 
-    def stepped(_: object) -> None:
+    def stepped(by: object) -> None:
         if steps is None or (step := next(taken)) < steps:
             return
         if step == steps:
-            say(f"Stopped after {steps} optimizer step{'s' * (steps > 1)}.")
+            kind = "optimizer " * isinstance(by, Optimizer)
+            say(f"Stopped after {steps} {kind}step{'s' * (steps > 1)}.")
         has_threads = any(not each.daemon for each in threading.enumerate()[1:])
         if step > steps or has_threads or threading.current_thread().daemon:
             for file in files_open_for_writing():
@@ -41,7 +47,7 @@ def stopping_after(steps: int | None, say: Callable[[str], None]) -> Iterator[No
             os._exit(0)
         raise _Enough
 
-    with suppress(_Enough), after_each_step(stepped):
+    with suppress(_Enough), each_step(stepped):
         yield
 
 

@@ -8,17 +8,15 @@ import time
 import traceback
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
-from importlib.machinery import PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from fusedlab.autofix.patch import Patch
-from fusedlab.autofix.programs import Script, compile_file
+from fusedlab.autofix.programs import Script
 from fusedlab.autofix.rerun import ForkServer, fork_server, release_device_memory
 from fusedlab.autofix.search import find_patch
 from fusedlab.autofix.trial import Plan, Result
-from fusedlab.cli.arguments import output_file, positive_integer
+from fusedlab.cli.arguments import add_script_arguments, positive_integer, script_of
 from fusedlab.cli.endings import before_sudden_exit, ending_as_python_does, stopping_after
 from fusedlab.cli.ranks import Rank
 from fusedlab.cli.reporter import Reporter
@@ -41,23 +39,18 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--choice", type=positive_integer, metavar="N", help="take this repair of a stale graph"
     )
-    parser.add_argument(
-        "--steps", type=positive_integer, metavar="N", help="stop after N optimizer steps"
-    )
-    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the report as JSON")
-    parser.add_argument("--html", type=output_file, metavar="FILE", help="write it as one page")
-    parser.add_argument("-m", action="store_true", dest="is_module", help="run a module by name")
-    parser.add_argument(
-        "argv", nargs=argparse.PARSER, metavar="script.py", help="and its arguments"
-    )
+    add_script_arguments(parser, "stop after N optimizer steps")
     parser.set_defaults(run=run, parser=parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    argv = arguments.argv[1:] if arguments.argv[0] == "--" else arguments.argv
-    script, rank = Script(argv, arguments.is_module), Rank.of_this_process()
-    if problem := _problem(script, arguments, rank):
-        arguments.parser.error(problem)
+    script, rank = script_of(arguments, "explain"), Rank.of_this_process()
+    if arguments.choice and not (arguments.diff or arguments.fix):
+        arguments.parser.error("--choice needs --diff or --fix")
+    if rank.of > 1 and (arguments.diff or arguments.fix):
+        arguments.parser.error(
+            "--diff and --fix need a run in one process, as with --nproc-per-node 1"
+        )
     with ExitStack() as cleanup:
         return _Run(script, arguments, rank, cleanup).status()
 
@@ -132,27 +125,3 @@ class _Run:
             return interrupted
         patch = patch.choosing(self._arguments.choice)
         return patch.applied() if self._arguments.fix else patch
-
-
-def _problem(script: Script, arguments: argparse.Namespace, rank: Rank) -> str | None:
-    name, path = script.argv[0], Path(script.argv[0])
-    outputs = [path.resolve() for path in (arguments.json, arguments.html) if path]
-    if len({path.resolve(), *outputs}) <= len(outputs):
-        return "the script, --json and --html must be different files"
-    if arguments.choice and not (arguments.diff or arguments.fix):
-        return "--choice needs --diff or --fix"
-    if rank.of > 1 and (arguments.diff or arguments.fix):
-        return "--diff and --fix need a run in one process, as with --nproc-per-node 1"
-    if script.is_module:
-        package = name.partition(".")[0]
-        is_found = package and (PathFinder.find_spec(package, [os.getcwd()]) or find_spec(package))
-        return None if is_found else f"there is no module named {name}"
-    if path.suffix == ".ipynb":
-        return f"{path.name} is a notebook: use the %%explain magic in it"
-    try:
-        compile_file(name, {})
-    except OSError as error:
-        return f"cannot read {path.absolute()}: {error.strerror}"
-    except (SyntaxError, ValueError) as error:
-        return f"{path.name} is not valid Python: {error}"
-    return None

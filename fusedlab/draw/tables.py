@@ -1,5 +1,6 @@
 """Rows of cells as aligned text, which is also Markdown, and as HTML."""
 
+import re
 from collections.abc import Sequence
 from html import escape
 
@@ -52,6 +53,15 @@ def unit_for(largest: int) -> tuple[str, int]:
 def amount(units: float) -> str:
     """One decimal, or two for a quarter: a count by hand gives 7¼, which 7.3 would hide."""
     return text if (text := f"{units:.2f}").endswith((".25", ".75")) else f"{units:.1f}"
+
+
+def bytes_in(limit: int | str) -> int:
+    """A number of bytes, or a size such as "24GiB" or "1.5 GB"."""
+    if isinstance(limit, bool) or not isinstance(limit, (int, str)):
+        raise TypeError(f"a size is bytes or a text such as '24GiB', but got {limit!r}")
+    if not (parts := re.fullmatch(r"(\d+\.?\d*) *(?:([KMGT])(I?))?B?", str(limit).strip().upper())):
+        raise ValueError(f"{limit!r} is no size. Give bytes, or a text such as '24GiB'")
+    return int(float(parts[1]) * (1024 if parts[3] else 1000) ** " KMGT".index(parts[2] or " "))
 
 
 def size(count: int) -> str:

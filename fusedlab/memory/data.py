@@ -58,6 +58,14 @@ class Held:
         return (self.place and self.place.module) or "no module"
 
 
+class Temporary(NamedTuple):
+    """What one op allocated, or one node in backward, and no node holds."""
+
+    bytes: int
+    made_by: str
+    place: Place | None  # for a node, the line that made the node
+
+
 @dataclass(frozen=True, repr=False)
 class Usage:
     """`held` is the moment when most was held for backward. Parameters are not in it."""
@@ -70,6 +78,8 @@ class Usage:
     layers: tuple[tuple[int, str], ...]  # the sample at which each module, or "", begins to save
     unseen: tuple[str, ...]
     lean_would_free: int
+    temporaries: tuple[Temporary, ...] = ()  # at the peak, the largest first
+    trained_bytes: int = 0  # of the parameters that require grad
 
     @property
     def peak_bytes(self) -> int:
@@ -78,7 +88,7 @@ class Usage:
 
     @property
     def total_bytes(self) -> int:
-        """The peak with what was there before, such as weights: this is what has to fit."""
+        """What has to fit in every step: the peak, with what was there before and will stay."""
         return max(map(sum, self.stacks))
 
     @property

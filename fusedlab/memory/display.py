@@ -4,9 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
-from fusedlab.draw.tables import Cell, Rows, size, unit_for
+from fusedlab.draw.tables import Cell, Rows, format_cell, size, unit_for
 from fusedlab.memory.data import BudgetPart, Held, Usage
-from fusedlab.observe.places import where
+from fusedlab.observe.places import Place, where
 
 _LARGEST = 6
 
@@ -29,15 +29,19 @@ def tables(usage: Usage) -> list[Rows]:
     unit, scale = unit_for(usage.total_bytes)
     budget = {**usage.budget, "in all, with what was there before": usage.total_bytes}
     found: list[Rows] = [(("at the peak", unit), [(k, n / scale) for k, n in budget.items()])]
-    unit, scale = unit_for(usage.saved_bytes)
+    temporaries: Counter[str] = Counter()
+    for each in usage.temporaries:
+        temporaries[f"{line_text(each.place)}  ({each.made_by})"] += each.bytes
     groups: dict[str, dict[str, int]] = {
+        "temporaries at the peak": dict(temporaries.most_common()),
         "held by node": usage.by_node,
         "held by module": usage.by(_module(usage)),
-        "held by line": usage.by(_line),
+        "held by line": usage.by(lambda held: line_text(held.place)),
         "held tensor": usage.by(_tensor(usage)),
     }
     for title, totals in groups.items():
         entries = list(totals.items())
+        unit, scale = unit_for(sum(totals.values()))
         if rest := entries[_LARGEST:]:
             entries[_LARGEST:] = [(f"{len(rest)} others", sum(count for _, count in rest))]
         if entries and list(totals) != ["no module"]:
@@ -49,17 +53,10 @@ def outlook(usage: Usage) -> list[str]:
     """What a real training run would add, and what would help."""
     sentences = []
     most = dict(zip(BudgetPart, map(max, zip(*usage.stacks, strict=True)), strict=True))
-    at = list(BudgetPart).index(BudgetPart.OPTIMIZER)
-    later = max(sum(stack) - stack[at] for stack in usage.stacks) + most[BudgetPart.OPTIMIZER]
-    if later > 1.02 * usage.total_bytes:
-        sentences.append(
-            "This step made the optimizer's state. A later one holds it from the start, and would "
-            f"peak at about {size(later)} in all."
-        )
-    elif most[BudgetPart.WEIGHTS] and most[BudgetPart.GRADIENTS] and not most[BudgetPart.OPTIMIZER]:
-        sentences.append(
-            f"No optimizer state was seen. Adam's would add {size(2 * most[BudgetPart.GRADIENTS])}."
-        )
+    if usage.trained_bytes and most[BudgetPart.GRADIENTS] and not most[BudgetPart.OPTIMIZER]:
+        unit, scale = unit_for(usage.total_bytes)  # as in the budget's table
+        state = format_cell(2 * usage.trained_bytes / scale)
+        sentences.append(f"No optimizer state was seen. Adam's would add {state} {unit}.")
     if freed := usage.lean_would_free:
         sentences.append(
             f"`with fusedlab.lean():` would free an estimated {size(freed)} "
@@ -86,9 +83,12 @@ def comparison_table(reports: Mapping[str, Usage]) -> Rows:
     return ("variant", "how", f"peak {unit}", f"held {unit}", f"{first_name} peak ÷ this"), rows
 
 
-def _line(held: Held) -> str:
-    line = held.place.innermost if held.place else None
-    return f"{where(line)}  {line.source[:60]}" if line else "unknown"
+def line_text(place: Place | None, innermost: bool = True) -> str:
+    """In a table, an installed package's own line, cut short. Otherwise the user's, in full."""
+    if place is None:
+        return "unknown"
+    line = place.innermost if innermost else place
+    return f"{where(line)}  {line.source[: 60 if innermost else None]}"
 
 
 def _module(usage: Usage) -> Callable[[Held], str]:

@@ -3,6 +3,7 @@
 1. Each real tensor is swapped for a fake one as it enters a call (`observe/sandbox.py`).
 2. A dispatch mode counts the storages that each op returns, in place of the profiler.
 3. Files stay as they are (`observe/files.py`), and no fake tensor stays behind (`fake_cleanup.py`).
+4. A meta tensor becomes a fake CPU tensor, since on meta, attention takes a path that saves more.
 """
 
 import io
@@ -10,6 +11,7 @@ import os
 import sqlite3
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -28,10 +30,12 @@ from torch.utils._python_dispatch import (
 )
 
 from fusedlab.memory.data import Usage
-from fusedlab.memory.fake_cleanup import has_fake, leaving_no_fakes, within_reach
+from fusedlab.memory.fake_cleanup import has_fake, keeping_generators, leaving_no_fakes
+from fusedlab.memory.fake_patches import run_as_on_cuda, training_code_runs
+from fusedlab.memory.reach import older_saves, within_reach
 from fusedlab.memory.recorder import MemoryRecorder
-from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace
-from fusedlab.observe import internals
+from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace, RunningNode
+from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Interceptor, watching
 from fusedlab.observe.files import Overlay
 from fusedlab.observe.interrupts import interrupt_safe
@@ -44,6 +48,7 @@ _NO_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 _READ_VALUES = ("numpy", "__array__", "tolist", "data_ptr")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _PAGE, _CACHE_LINE, _FLOAT = 4096, 64, 4
+_META, _CPU = torch.device("meta"), torch.device("cpu")
 _WAIT_FOR_THREADS = 2.0  # seconds
 
 
@@ -53,10 +58,14 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     recorder = _FakeRecorder(root, trace, like_cuda)
     counter = _StorageCounter(recorder, log)
     reached = within_reach(run)
+    for older in older_saves(reached):
+        trace.add_older(*older)
     try:
         with (
             leaving_no_fakes(reached, lambda: bool(counter.alive.values())),
             _read_only([each for each in reached if issubclass(type(each), sqlite3.Connection)]),
+            keeping_generators(reached),
+            training_code_runs(like_cuda),
             _faking(recorder, counter),
         ):
             _run_with_note(run)
@@ -82,13 +91,27 @@ class _FakeMode(fake_tensor.FakeTensorMode):
 
     is_over = False
 
+    def __init__(self, **options: Any) -> None:
+        # PyTorch's mode is for one thread, and `from_pretrained` loads weights on several.
+        self._lock, self._thread = threading.RLock(), threading.local()
+        super().__init__(**options)
+
+    @property
+    def in_kernel_invocation(self) -> bool:
+        return getattr(self._thread, "is_in_kernel", False)
+
+    @in_kernel_invocation.setter
+    def in_kernel_invocation(self, value: bool) -> None:
+        self._thread.is_in_kernel = value
+
     def dispatch(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_over:
             raise RuntimeError(
                 "this is a fake tensor, with no values, that was stored during fusedlab.estimate. "
                 "Clear the cache or list that holds it, or build that object again."
             )
-        return super().dispatch(*args, **kwargs)
+        with self._lock:
+            return super().dispatch(*args, **kwargs)
 
 
 @interrupt_safe
@@ -96,7 +119,8 @@ def _faking(recorder: MemoryRecorder, counter: "_StorageCounter") -> Iterator[No
     mode = _FakeMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
     def make_fake(tensor: Tensor) -> Tensor:
-        fake = _fake_of(mode, tensor)
+        with mode._lock:
+            fake = _fake_of(mode, tensor)
         recorder.interceptor.tell(recorder.trace.count_as_one, fake, tensor)
         if (storage := internals.storage_of(fake)) is not None and storage not in counter.alive:
             counter.alive[storage] = (0, 0)  # the run did not allocate it
@@ -189,9 +213,15 @@ _patches = Patches(
 def _fake_of(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
     convert = partial(mode.fake_tensor_converter.from_real_tensor, mode)
     with _disable_current_modes():
+        if tensor.is_meta:  # rule 4
+            fake = fake_tensor.FakeTensor(mode, tensor.detach(), _CPU)
+            is_weight = isinstance(tensor, nn.Parameter)
+            return (nn.Parameter(fake, False) if is_weight else fake).requires_grad_(
+                tensor.requires_grad
+            )
         if not tensor.is_leaf:  # its history is real, so backward has to end here
             return convert(tensor.detach()).requires_grad_().clone()
-        if tensor.dim() == 0 and not tensor.requires_grad and not tensor.is_meta:
+        if tensor.dim() == 0 and not tensor.requires_grad:
             return convert(tensor.clone(), make_constant=True)  # an optimizer reads its step count
         return convert(tensor)
 
@@ -218,9 +248,9 @@ class _FakeRecorder(MemoryRecorder):
             call.func = _refuse_cuda
         elif call.name in _READ_VALUES:
             call.func = partial(_refuse_values, call.name)
-        elif self._like_cuda and call.func is nn.functional.dropout:
-            call.func = _dropout_as_on_cuda
         elif call.kind == "op":
+            if self._like_cuda:
+                run_as_on_cuda(call)
             call.func = partial(_or_refuse_values, call.name, call.func)
 
 
@@ -241,6 +271,8 @@ class _StorageCounter(TorchDispatchMode):
             return self._run(func, args, kwargs or {})
 
     def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs.get("device") == _META:  # rule 4
+            kwargs = {**kwargs, "device": _CPU}
         result = func(*args, **kwargs)
         if func is torch.ops.aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
             result = (*result[:3], result[3].new_empty(_lstm_workspace_bytes(args[0], result[0])))
@@ -257,16 +289,9 @@ class _StorageCounter(TorchDispatchMode):
 
     def _add(self, address: int, size: int) -> None:
         if size and self._recorder.trace.is_open:
-            self._log.append(Allocation(address, size, self._recorder.backward_depth > 0))
-
-
-def _dropout_as_on_cuda(
-    input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
-    """On CUDA, out-of-place dropout saves a bool mask. On the CPU it saves noise like its input."""
-    if training and not inplace and 0 < p < 1:
-        return torch.native_dropout(input, p, True)[0]
-    return nn.functional.dropout(input, p, training, inplace)
+            node = internals.running_node()
+            running = node and RunningNode(graph.node_name(node), internals.node_number(node))
+            self._log.append(Allocation(address, size, self._recorder.backward_depth > 0, running))
 
 
 def _is_masked_by_transformers(call: Call) -> bool:

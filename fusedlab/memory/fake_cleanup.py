@@ -8,29 +8,23 @@
 
 import functools
 import gc
-import sys
+import random
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
-from torch import nn
+import numpy as np
+import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from fusedlab.observe.interrupts import interrupt_safe
-from fusedlab.observe.objects import STATEFUL, attributes, members, tensors_inside, walk
-from fusedlab.observe.places import Owner, owner_of
+from fusedlab.observe.objects import STATEFUL, attributes, members, tensors_inside
 
-_MOST_OBJECTS = 20_000  # a data set may be among them
 _MISSING = object()
 _CACHE = type(functools.cache(len))
-
-
-def within_reach(run: Callable[[], object]) -> list[Any]:
-    """The objects that the function leads to, and those of the hooks that run for all modules."""
-    roots = {name: each for name, each in vars(nn.modules.module).items() if name.endswith("hooks")}
-    return [found.value for found in walk({"": run, **roots}, _leads_to, _MOST_OBJECTS)]
 
 
 @interrupt_safe
@@ -55,37 +49,23 @@ def leaving_no_fakes(reached: list[Any], any_alive: Callable[[], bool]) -> Itera
         )
 
 
+@contextmanager
+def keeping_generators(reached: list[Any]) -> Iterator[None]:
+    """The program's own random generators. The sandbox has the global ones."""
+    with ExitStack() as stack:
+        for each in reached:
+            kind = type(each)
+            if issubclass(kind, np.random.Generator):
+                stack.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif issubclass(kind, (torch.Generator, np.random.RandomState)):
+                stack.callback(each.set_state, each.get_state())
+            elif kind is random.Random:
+                stack.callback(each.setstate, each.getstate())
+        yield
+
+
 def has_fake(value: object, limit: int = 200) -> bool:
     return any(isinstance(tensor, FakeTensor) for tensor in tensors_inside(value, limit))
-
-
-def _leads_to(value: Any) -> Iterable[tuple[object, Any]]:
-    """Data, and the user's code. A library's methods and modules would lead all over it."""
-    kind = type(value)
-    if issubclass(kind, (type, ModuleType)):
-        is_users = _is_users(sys.modules.get(value.__module__) if issubclass(kind, type) else value)
-        data = [(k, v) for k, v in attributes(value).items() if is_users or not callable(v)]
-        if issubclass(kind, type):
-            return [*data, ("__bases__", value.__bases__)]
-        return data if is_users else ()
-    found = list(members(value))
-    if kind is FunctionType:
-        return found + [(name, value.__globals__.get(name)) for name in _names_in(value.__code__)]
-    if issubclass(kind, STATEFUL):  # most of a module's attributes are empty tables of hooks
-        found = [(k, v) for k, v in found if not (issubclass(type(v), (dict, set)) and not v)]
-    return [*found, ("__class__", kind)]
-
-
-def _is_users(module: object) -> bool:
-    """A notebook's `__main__` has no file."""
-    names = attributes(module)
-    file = names.get("__file__")
-    return owner_of(file) is Owner.USER if file else names.get("__name__") == "__main__"
-
-
-def _names_in(code: CodeType) -> list[str]:
-    inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _places_in(value: Any) -> list[Any]:

@@ -1,20 +1,36 @@
-"""Join a run's allocations with its trace, and say who had each byte at each moment."""
+"""Join a run's allocations with its trace, and say who had each byte at each moment.
 
+The figures are for every step, and not only the first. So what the run leaves for the next step
+counts from the start: the optimizer's state throughout, and gradients until the step clears them.
+"""
+
+from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusedlab.memory.data import BudgetPart, Sample
-from fusedlab.memory.trace import Allocation, AllocationLog, HeldSpan, SeenStorage
+from fusedlab.memory.data import BudgetPart, Sample, Temporary
+from fusedlab.memory.trace import (
+    Allocation,
+    AllocationLog,
+    CallStart,
+    HeldSpan,
+    MemoryTrace,
+    SeenStorage,
+)
+from fusedlab.observe.places import Place
 
-_HELD = list(BudgetPart).index(BudgetPart.HELD)
+_HELD, _STATE, _GRADIENTS = map(
+    list(BudgetPart).index, (BudgetPart.HELD, BudgetPart.OPTIMIZER, BudgetPart.GRADIENTS)
+)
 
 
 class MemoryHistory(NamedTuple):
     over_time: tuple[Sample, ...]
     stacks: tuple[tuple[int, ...], ...]
     layers: tuple[tuple[int, str], ...]
+    temporaries: tuple[Temporary, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -43,13 +59,16 @@ class _Update(NamedTuple):
 
 
 def history_of(
-    log: AllocationLog, storages: list[SeenStorage], spans: list[HeldSpan]
+    log: AllocationLog, trace: MemoryTrace, storages: list[SeenStorage], spans: list[HeldSpan]
 ) -> MemoryHistory:
     steps, pieces = _join(log, storages)
     events = deque(sorted(_events(pieces, spans), key=lambda event: event.tick))
     totals = dict.fromkeys(BudgetPart, 0)
     samples = [Sample(0, False)]
     layers: list[tuple[int, str]] = []
+    now, before_clearing = -1, 1  # a tick, and a number of samples
+    made: dict[_Bytes, tuple[Allocation, int]] = {}
+    changes: list[tuple[int, _Bytes, bool]] = []  # from this sample on, is it a temporary?
 
     def apply(event: _Update) -> None:
         piece = event.piece
@@ -57,6 +76,8 @@ def history_of(
         piece.spans += event.spans
         piece.is_alive = piece.is_alive if event.is_alive is None else event.is_alive
         totals[piece.part] += piece.bytes * piece.is_alive
+        is_temporary = piece.is_alive and piece.part is BudgetPart.TEMPORARIES
+        changes.append((len(samples) - (event.is_alive is None), piece, is_temporary))
         if event.layer is not None and not (layers and layers[-1][1] == event.layer):
             layers.append((len(samples) - 1, event.layer))
 
@@ -68,7 +89,7 @@ def history_of(
     stacks = [tuple(totals.values())]
     for step in steps:
         if isinstance(step, int):
-            catch_up(step)
+            catch_up(now := step)
             # A tensor is saved just after it is allocated, and let go of just before it is freed.
             stacks[-1] = max(stacks[-1], tuple(totals.values()), key=lambda s: (sum(s), s[_HELD]))
         else:
@@ -76,7 +97,43 @@ def history_of(
             apply(_Update(0, piece, is_alive=change.size > 0))
             samples.append(Sample(samples[-1].live_bytes + change.size, change.in_backward))
             stacks.append(tuple(totals.values()))
-    return MemoryHistory(tuple(samples), tuple(stacks), tuple(layers))
+            made.setdefault(piece, (change, now))
+            before_clearing += now < trace.gradients_cleared
+    left = sum(p.bytes for s, p in pieces.items() if s.part is BudgetPart.GRADIENTS and s.stays)
+    stacks = _as_in_a_later_step(stacks, left, before_clearing)
+    peak = stacks.index(max(stacks, key=sum))
+    at_peak = {piece: is_temporary for at, piece, is_temporary in changes if at <= peak}
+    temporaries = _by_maker([made[piece] for piece, is_it in at_peak.items() if is_it], trace.calls)
+    return MemoryHistory(tuple(samples), tuple(stacks), tuple(layers), temporaries)
+
+
+def _as_in_a_later_step(
+    stacks: list[tuple[int, ...]], gradients_left: int, before_clearing: int
+) -> list[tuple[int, ...]]:
+    state = max(stack[_STATE] for stack in stacks)
+    later = [list(stack) for stack in stacks]
+    for at, stack in enumerate(later):
+        stack[_STATE] = state
+        if at < before_clearing:
+            stack[_GRADIENTS] = max(stack[_GRADIENTS], gradients_left)
+    return list(map(tuple, later))
+
+
+def _by_maker(
+    allocations: list[tuple[Allocation, int]], calls: list[CallStart]
+) -> tuple[Temporary, ...]:
+    """Each allocation comes with the last tick before it."""
+    forward = [call for call in calls if call.next_node >= 0]
+    sizes: Counter[tuple[str, Place | None]] = Counter()
+    for allocation, tick in allocations:
+        if (node := allocation.node) and node.number >= 0:
+            at = bisect_right(forward, node.number, key=lambda call: call.next_node)
+            sizes[node.name, forward[at - 1].place if at else None] += allocation.size
+        elif at := bisect_right(calls, tick, key=lambda call: call.tick):
+            sizes[node.name if node else calls[at - 1].name, calls[at - 1].place] += allocation.size
+        else:
+            sizes["unknown", None] += allocation.size
+    return tuple(Temporary(count, *maker) for maker, count in sizes.most_common())
 
 
 def most_held(spans: list[HeldSpan]) -> list[HeldSpan]:
@@ -114,7 +171,8 @@ def _join(
                 piece = pieces[storage] = living.get(storage.address) or _Bytes(
                     storage.bytes, False
                 )
-                piece.owner = piece.owner or storage.part
+                held = BudgetPart.HELD if storage.is_older_save else None
+                piece.owner = piece.owner or storage.part or held
         elif step.size > 0:
             living[step.address] = _Bytes(step.size, True)
             steps.append((step, living[step.address]))

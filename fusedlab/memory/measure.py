@@ -7,12 +7,14 @@
 """
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from torch import UntypedStorage
 
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.html import prose_html
@@ -21,9 +23,11 @@ from fusedlab.memory import display as view
 from fusedlab.memory import profiler
 from fusedlab.memory.data import Usage
 from fusedlab.memory.picture import draw_memory
+from fusedlab.memory.reach import older_saves, within_reach
 from fusedlab.memory.recorder import MemoryRecorder
 from fusedlab.memory.trace import MemoryTrace, real_address
 from fusedlab.observe.internals import naming_what_is_missing
+from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.observe.patches import observing
 
 if TYPE_CHECKING:
@@ -36,11 +40,13 @@ class MemoryReport(Usage):
 
     Attributes:
         peak_bytes: The most that was alive at once, of what the run allocated.
-        total_bytes: The peak with what was there before, such as weights. This has to fit.
+        total_bytes: What has to fit in every step: the peak, with the weights, older graphs, and
+            the optimizer state and gradients that this step leaves for the next.
         budget: Who has the `total_bytes`: weights, gradients, held activations and so on.
         saved_bytes: The most that was held for backward at once, parameters apart.
         by_node, by_module, by_line: Those bytes, by whoever saved each storage first.
         held: The same storages, one by one.
+        temporaries: Those at the peak, with their `bytes`, `place`, and the op or node `made_by`.
         over_time: `live_bytes` and `in_backward` after each allocation and release.
         device, estimated: Where it ran.
         unseen: What the figures leave out in this run.
@@ -128,12 +134,28 @@ def measure(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryRe
         4096
     """
     run = _bound(fn, args, kwargs)
-    recorder = MemoryRecorder(sys._getframe(), MemoryTrace(profiler.mark, real_address))
+    with measuring(sys._getframe(), older_saves(within_reach(run))) as reports:
+        run()
+    return reports[0]
+
+
+@interrupt_safe
+def measuring(
+    root: FrameType, older: list[tuple[UntypedStorage, bool]]
+) -> Iterator[list[MemoryReport]]:
+    """The list gets the block's report. `older` are live storages, and whether a node saved each.
+
+    It empties `older`, so that the block can free them.
+    """
+    reports: list[MemoryReport] = []
+    recorder = MemoryRecorder(root, MemoryTrace(profiler.mark, real_address))
+    while older:
+        recorder.trace.add_older(*older.pop())
     with naming_what_is_missing():
         with profiler.profiling() as events, observing(recorder.interceptor), recorder.recording():
-            run()
+            yield reports
         device, log = profiler.read(events)
-    return MemoryReport(**vars(recorder.usage(log, device, estimated=False)))
+    reports.append(MemoryReport(**vars(recorder.usage(log, device, estimated=False))))
 
 
 def estimate(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
@@ -162,11 +184,11 @@ def estimate(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryR
         >>> fusedlab.estimate(torch.ones, 2**38).peak_bytes // 2**30
         1024
     """
-    return _estimate(_bound(fn, args, kwargs), sys._getframe(), like_cuda=False)
+    return estimate_from(sys._getframe(), _bound(fn, args, kwargs), like_cuda=False)
 
 
 def estimate_for_cuda(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> MemoryReport:
-    """`estimate` for CPU code, with dropout saving a bool mask as it does on CUDA.
+    """`estimate` for CPU code, with the dropout, autocast and foreach optimizers of CUDA.
 
     Args:
         fn: Usually one training step, with its tensors on the CPU.
@@ -184,7 +206,7 @@ def estimate_for_cuda(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -
         >>> fusedlab.estimate_for_cuda(torch.nn.Dropout(), x).saved_bytes
         1024
     """
-    return _estimate(_bound(fn, args, kwargs), sys._getframe(), like_cuda=True)
+    return estimate_from(sys._getframe(), _bound(fn, args, kwargs), like_cuda=True)
 
 
 def compare(reports: Mapping[str, MemoryReport]) -> Comparison:
@@ -212,7 +234,7 @@ def compare(reports: Mapping[str, MemoryReport]) -> Comparison:
     return Comparison({str(name): report for name, report in reports.items()})
 
 
-def _estimate(run: Callable[[], object], root: FrameType, like_cuda: bool) -> MemoryReport:
+def estimate_from(root: FrameType, run: Callable[[], object], like_cuda: bool) -> MemoryReport:
     with naming_what_is_missing():
         from fusedlab.memory.fake import run_fake
 

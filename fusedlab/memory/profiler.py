@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusedlab.memory.trace import Allocation, AllocationLog
+from fusedlab.memory.trace import Allocation, AllocationLog, RunningNode
 from fusedlab.observe.interrupts import interrupt_safe
 
 _C: Any = torch._C
@@ -17,9 +17,17 @@ _TICK = "fusedlab tick "
 _ERRORS_ONLY = 2
 
 
+class NothingAllocated(RuntimeError):
+    """The profiler saw no allocation."""
+
+
+def is_running() -> bool:
+    return torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+
+
 @interrupt_safe
 def profiling() -> Iterator[Any]:
-    if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
+    if is_running():
         raise RuntimeError(
             "measure cannot run inside another profiler or measure, where PyTorch would report "
             "no memory at all. Call it outside, or use fusedlab.estimate."
@@ -51,7 +59,7 @@ def read(profiler: Any) -> tuple[str, AllocationLog]:
         if isinstance(step, Allocation) and step.size > 0:
             allocated[device] += step.size
     if not allocated:
-        raise RuntimeError(
+        raise NothingAllocated(
             "measure saw no allocation. The function must do its work when it is called, on this "
             "thread and on real tensors; for meta or fake ones, use fusedlab.estimate."
         )
@@ -59,15 +67,23 @@ def read(profiler: Any) -> tuple[str, AllocationLog]:
     return chosen, [step for _, device, step in events if device in (chosen, "")]
 
 
-def _events(events: list[Any], inside: bool = False) -> Iterator[tuple[int, str, Allocation | int]]:
+def _events(
+    events: list[Any], inside: bool = False, node: RunningNode | None = None
+) -> Iterator[tuple[int, str, Allocation | int]]:
     in_backward, allocation = inside, _C._profiler._EventType.Allocation
     for event in sorted(events, key=lambda event: event.start_time_ns):
         if event.tag == allocation:
             block = event.extra_fields
-            change = Allocation(block.ptr, block.alloc_size, in_backward)
+            change = Allocation(block.ptr, block.alloc_size, in_backward, node)
             yield event.start_time_ns, str(block.device), change
         elif (name := event.name).startswith(_TICK):
             yield event.start_time_ns, "", int(name.removeprefix(_TICK))
+        elif name.startswith("autograd::engine"):
+            in_backward = True
+            running = RunningNode(
+                name.rpartition(":")[2].strip(), event.extra_fields.sequence_number
+            )
+            yield from _events(event.children, True, running)
         else:
-            in_backward = inside or name.startswith("autograd::engine")
-            yield from _events(event.children, in_backward)
+            in_backward = inside
+            yield from _events(event.children, inside, node)

@@ -7,6 +7,7 @@
 """
 
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,9 +21,16 @@ from torch.optim import Optimizer
 from fusedlab.draw.tables import size
 from fusedlab.memory.data import BudgetPart, Held, Usage
 from fusedlab.memory.history import history_of, most_held
-from fusedlab.memory.trace import AllocationLog, HeldSpan, MemoryTrace, SaveRequest, SeenStorage
+from fusedlab.memory.trace import (
+    AllocationLog,
+    CallStart,
+    HeldSpan,
+    MemoryTrace,
+    SaveRequest,
+    SeenStorage,
+)
 from fusedlab.observe import graph, internals, saved_hooks
-from fusedlab.observe.calls import Call, Interceptor, Observer
+from fusedlab.observe.calls import Call, Interceptor, Observer, Op
 from fusedlab.observe.internals import Node
 from fusedlab.observe.interrupts import holds_interrupts, interrupt_safe
 from fusedlab.observe.objects import tensors_in, tensors_inside
@@ -79,6 +87,7 @@ class MemoryRecorder(Observer):
             with after_each_step(partial(tell, self._owners.after_step)):
                 yield
             tell(self._count_contents_again)
+            tell(self._owners.note_gradients_left)
         finally:
             tell(self._forecast.finish)
             self.trace.close()
@@ -103,12 +112,14 @@ class MemoryRecorder(Observer):
             ),
             unseen=tuple(trace.unseen),
             lean_would_free=max(sum(row.freed_bytes for row in forecasts), 0),
-            **history_of(log, storages, spans)._asdict(),
+            trained_bytes=sum(each.bytes for each in storages if each.is_trained),
+            **history_of(log, trace, storages, spans)._asdict(),
         )
 
     def before(self, call: Call) -> None:
         for tensor in call.tensors:
             self._owners.see(tensor)
+        self._note_start(call)
         forecast = None
         if call.kind == "backward":
             self.backward_depth += 1
@@ -193,6 +204,17 @@ class MemoryRecorder(Observer):
                 self.trace.hold(HeldSpan(storage, token.save, self._packed_at[storage]), token)
                 self._lost.pop(token.save, None)
 
+    def _note_start(self, call: Call) -> None:
+        """Nodes that backward makes are left unnumbered, since each thread counts its own."""
+        trace, now = self.trace, self.trace.tick()
+        if call.name in (Op.GRAD, Op.SET_GRAD):
+            if now < trace.gradients_cleared and (call.name == Op.SET_GRAD or _in_zero_grad()):
+                trace.gradients_cleared = now
+            return
+        is_forward = not self.backward_depth and threading.get_ident() == self._thread
+        number = internals.next_node_number() if is_forward else -1
+        trace.calls.append(CallStart(now, number, call.name, self._locator.here()))
+
     def _begin_forecast(self, call: Call) -> TrackedCall | None:
         if call.kind != "op":
             return None
@@ -262,6 +284,11 @@ class MemoryRecorder(Observer):
                 save.place = None  # the line that is running now did not save it
 
 
+def _in_zero_grad() -> bool:
+    """In a first step it finds no gradient, and so only reads."""
+    return any(frame.f_code.co_name == "zero_grad" for frame, _ in traceback.walk_stack(None))
+
+
 def _is_checkpoints(content: object) -> bool:
     """A checkpoint's hook keeps nothing, as it will recompute the tensor."""
     return type(content).__module__ == "torch.utils.checkpoint"
@@ -280,6 +307,7 @@ class _Owners:
         storage = self._trace.storage_of(tensor)
         if storage and isinstance(internals.base_of(tensor), nn.Parameter):
             storage.part, storage.is_parameter = BudgetPart.WEIGHTS, True
+            storage.is_trained |= tensor.requires_grad
             self._see_model()
         if tensor.requires_grad and graph.is_leaf(tensor) and id(tensor) not in self._trained:
             self._trained[id(tensor)] = tensor
@@ -288,6 +316,11 @@ class _Owners:
     def after_backward(self, result: object) -> None:
         gradients = [tensor.grad for tensor in self._trained.values() if graph.is_leaf(tensor)]
         self._assign(tensors_in((gradients, result)), BudgetPart.GRADIENTS)
+
+    def note_gradients_left(self) -> None:
+        gradients = [tensor.grad for tensor in self._trained.values() if graph.is_leaf(tensor)]
+        for storage in filter(None, map(self._trace.storage_of, tensors_in(gradients))):
+            storage.stays = True
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._assign(tensors_in(list(optimizer.state.values())), BudgetPart.OPTIMIZER)

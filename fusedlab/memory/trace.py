@@ -14,7 +14,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from fusedlab.memory.data import BudgetPart
 from fusedlab.observe import internals
@@ -23,6 +23,20 @@ from fusedlab.observe.places import Place
 from fusedlab.observe.storages import StorageTable
 from fusedlab.recompute.report import ReportRow
 
+_OLDER = -1  # as an address, at which the run allocates nothing
+
+
+class RunningNode(NamedTuple):
+    name: str
+    number: int
+
+
+class CallStart(NamedTuple):
+    tick: int
+    next_node: int  # the number of the first node that the call makes
+    name: str
+    place: Place | None
+
 
 class Allocation(NamedTuple):
     """With a negative size, a release."""
@@ -30,6 +44,7 @@ class Allocation(NamedTuple):
     address: int
     size: int
     in_backward: bool
+    node: RunningNode | None = None
 
 
 AllocationLog = list[Allocation | int]  # an int is a tick
@@ -44,6 +59,9 @@ class SeenStorage:
     freed: float = math.inf
     part: BudgetPart | None = None  # if it has one for life
     is_parameter: bool = False
+    is_trained: bool = False
+    stays: bool = False  # as the `.grad` of a tensor that outlives the run
+    is_older_save: bool = False  # a graph from before the run holds it
 
 
 @dataclass(slots=True, eq=False)
@@ -90,6 +108,8 @@ class MemoryTrace:
     def __init__(self, mark: Callable[[int], None], address: Callable[[Tensor], int | None]):
         self.storages: list[SeenStorage] = []
         self.spans: list[HeldSpan] = []
+        self.calls: list[CallStart] = []
+        self.gradients_cleared = math.inf  # the tick at which that first happens
         self.unseen: list[str] = []
         self.is_open = True
         self._mark, self._address = mark, address
@@ -108,10 +128,19 @@ class MemoryTrace:
         if (storage := internals.storage_of(tensor)) is None:
             return None
         if (seen := self._living.get(storage) or self._fakes.get(storage)) is None:
-            address, device = self._address(tensor), str(storage.device)
-            seen = SeenStorage(address, storage.nbytes(), device, self.tick())
-            self._living[storage] = seen
-            self.storages.append(seen)
+            seen = self._add(storage, self._address(tensor), self.tick())
+        return seen
+
+    def add_older(self, storage: UntypedStorage, is_saved: bool) -> None:
+        """It is alive as the run starts, whether the run uses it or not."""
+        if storage not in self._living:
+            self._add(storage, _OLDER, -1).is_older_save = is_saved
+
+    def _add(self, storage: UntypedStorage, address: int | None, now: int) -> SeenStorage:
+        seen = self._living[storage] = SeenStorage(
+            address, storage.nbytes(), str(storage.device), now
+        )
+        self.storages.append(seen)
         return seen
 
     def count_as_one(self, fake: Tensor, real: Tensor) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fusedlab.observe.internals import MODULE_CALL, own_tensors, running_node
 from fusedlab.observe.notebook import cell_number
+from fusedlab.observe.objects import attributes
 
 MAX_CALLERS = 8
 _SITES = frozenset({"site-packages", "dist-packages"})
@@ -101,6 +102,13 @@ def owner_of(file: str) -> Owner:
     if _SITES.intersection(Path(file).parts):
         return Owner.LIBRARY
     return Owner.PLUMBING if file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+def is_users_module(module: object) -> bool:
+    """A notebook's `__main__` has no file."""
+    names = attributes(module)
+    file = names.get("__file__")
+    return owner_of(file) is Owner.USER if file else names.get("__name__") == "__main__"
 
 
 class Locator:

@@ -64,6 +64,14 @@ class StorageTable(Generic[T]):
     def values(self) -> list[T]:
         return list(self._items.values())
 
+    def items(self) -> list[tuple[UntypedStorage, T]]:
+        pairs = [
+            (self._references[key](), item)
+            for key, item in self._items.copy().items()
+            if key in self._references
+        ]
+        return [(storage, item) for storage, item in pairs if storage is not None]
+
     def clear(self) -> None:
         self._references.clear()
         self._items.clear()

@@ -275,8 +275,8 @@ def test_the_budget_is_all_that_has_to_fit(run):
     there_before = weights + budget["optimizer state"] + x.nbytes
     assert report.total_bytes == there_before + report.peak_bytes
     assert report.stacks[-1][2] == trained
-    assert f"would peak at about {report.total_bytes / MIB:.1f} MiB in all" in str(first)
-    assert "Adam's would add 1.5 MiB" in str(run(models.step, net, x))
+    assert first.total_bytes == pytest.approx(report.total_bytes, rel=0.001)
+    assert "Adam's would add 1.51 MiB" in str(run(models.step, net, x))
 
 
 def test_the_picture_stacks_the_parts_and_marks_layers_and_backward():

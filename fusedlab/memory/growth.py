@@ -1,0 +1,311 @@
+"""The observer behind `find_leaks`: which site made each storage and node, and when a step ends.
+
+1. It sets no saved-tensor hook, since one that detaches would undo a cycle. It sees each call's
+   tensors, what new nodes saved, and the gradient that goes into each node.
+2. A step ends when an optimizer steps, or when the program calls a model or backward from the same
+   place again. In a loop that does neither, any line that comes again ends one.
+3. Within one call of a model, or in backward, no step ends.
+4. If backward runs nodes from earlier steps, those steps were one forward pass, and no growth.
+"""
+
+import ast
+import gc
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fusedlab.memory.reach import saved_tensors
+from fusedlab.memory.sites import Cycle, LiveNode, LiveStorage, Series, Site, StepSample
+from fusedlab.observe import graph, internals
+from fusedlab.observe.calls import Call, Interceptor, Observer, Op
+from fusedlab.observe.internals import Node
+from fusedlab.observe.interrupts import interrupt_safe
+from fusedlab.observe.objects import tensors_in, tensors_inside
+from fusedlab.observe.patches import observing
+from fusedlab.observe.places import Locator, Place
+from fusedlab.observe.steps import after_each_step
+from fusedlab.observe.storages import StorageTable
+from fusedlab.observe.syntax import nodes_at
+from fusedlab.observe.variables import variable_name
+
+_CHECKS_FOR_A_CYCLE = 2  # the first runs of a site, since each check walks the graph
+
+
+class GrowthListener:
+    """What wants to hear of a run. Its methods run hidden from every mode."""
+
+    def step_ended(self, risen: list[Site], by: Optimizer | Site | None) -> None:
+        """`by` is None in a loop with no model, no backward and no optimizer."""
+
+    def call_ended(self) -> None:
+        """Its results have been counted."""
+
+    def between_calls(self) -> None:
+        """No call is under way on the first thread, so a mode may be switched on or off."""
+
+
+class GrowthRecorder(Observer):
+    def __init__(self, root: FrameType) -> None:
+        self.interceptor = Interceptor(self)
+        self.listeners: list[GrowthListener] = []
+        self.storages = StorageTable[LiveStorage](on_free=self._note_free)
+        self.sites: dict[Place | None, Site] = {}
+        self.alive: Counter[str] = Counter()
+        self.curve = Series[StepSample]()
+        self.made = Series[int]()  # the bytes that each step made
+        self.step = self.setup_steps = self._made = self._unit = 0
+        self.older = Site(None)  # what was there before, or was loaded with no call
+        self._locator, self._mark = Locator(root), object()
+        self._thread, self._open_calls, self._backwards = threading.get_ident(), 0, 0
+        self._ran: dict[Site, None] = {}
+        self._oldest_used = 0  # the step of the oldest node that this backward pass has run
+        self._has_trained = False  # since the last step ended
+        self._model_loops: set[object] = set()
+
+    @interrupt_safe
+    def recording(self) -> Iterator[None]:
+        """Call `close` once the live storages have been looked at."""
+        tell = self.interceptor.tell
+        tell(self._find_older_tensors)
+        with observing(self.interceptor), after_each_step(partial(tell, self._optimizer_stepped)):
+            yield
+
+    def close(self) -> None:
+        self.storages.clear()
+        self.listeners.clear()
+
+    @property
+    def steps(self) -> int:
+        """Without those of the loops that ran before the model first did."""
+        return self.step - self.setup_steps
+
+    def record_of(self, node: Node) -> LiveNode | None:
+        return node.metadata.get(self._mark)
+
+    def record_for(self, tensor: Tensor) -> LiveNode | LiveStorage | None:
+        """Of its node if it has one, or else of its storage."""
+        nodes = filter(None, graph.nodes_of([tensor]))
+        return next(map(self.record_of, nodes), None) or self._find(tensor)
+
+    def before(self, call: Call) -> None:
+        place = self._locator.here()
+        site = call.notes = self.sites.get(place) or self.sites.setdefault(place, Site(place))
+        is_outermost = not self._open_calls
+        self._open_calls += 1
+        if not self._backwards and place and not place.in_optimizer:
+            self._arrive(site, place, call)
+        if is_outermost and call.kind == "op" and threading.get_ident() == self._thread:
+            for listener in self.listeners:
+                listener.between_calls()
+        for tensor in call.tensors:
+            self._read(tensor, site)
+        if call.kind == "backward":
+            self._backwards += 1
+            self._oldest_used = self.step
+            self._locator.waiting = sys._getframe(1)
+
+    def after(self, call: Call, result: Any) -> None:
+        self._end(call)
+        site, results = call.notes, tensors_in(result)
+        is_written = call.name == Op.SET_ITEM or any(
+            t is results[0] for t in call.tensors[:1] if results
+        )
+        if is_written:
+            results += map(internals.base_of, call.tensors[:1])
+        if call.kind == "backward":
+            results += self._after_backward(call, site)
+        was_saved = is_written and (old := self._find(call.tensors[0])) and old.is_saved
+        for tensor in results:
+            self._see(tensor, site)
+        nodes = self._see_nodes(results, site)
+        if site.runs < _CHECKS_FOR_A_CYCLE and (nodes or call.name == Op.REGISTER_HOOK):
+            self._look_for_cycle(call, results, nodes, bool(was_saved))
+        for listener in self.listeners:
+            listener.call_ended()
+
+    def failed(self, call: Call, error: BaseException) -> None:
+        self._end(call)
+
+    def end_step(self, by: Optimizer | Site | None) -> None:
+        if not self.steps:
+            self._find_older_tensors()
+        due = [site for site in self._ran if self._has_trained or not site.waits_for_backward]
+        risen = [site for site in due if site.end_run(self.step)]
+        for site in due:
+            del self._ran[site]
+        self.step += 1
+        self.curve.add(StepSample(self.steps, +self.alive))
+        self.made.add(self._made)
+        self._made, self._has_trained = 0, False
+        for listener in self.listeners:
+            listener.step_ended(risen, by)
+
+    def end_last_step(self) -> None:
+        """Unless only a few calls have come since a step ended, as after a training loop."""
+        if any(site.runs for site in self._ran):
+            self.end_step(None)
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self._has_trained = True
+        self.end_step(optimizer)
+
+    def _arrive(self, site: Site, place: Place, call: Call) -> None:
+        """Rules 2 and 3."""
+        self._unit += _begins_a_unit() if place.module else 1
+        comes_again = site.last_step == self.step and site.last_unit != self._unit
+        if place.module or call.kind == "backward":
+            if not self._model_loops:  # loops up to here have set things up
+                self.setup_steps, self.curve, self.made = self.step, Series(), Series()
+                self._made = 0
+            self._model_loops.add(_outermost_loop(place))
+            if comes_again:
+                self.end_step(site)
+        elif comes_again and (loop := _outermost_loop(place)) and loop not in self._model_loops:
+            is_over_weights = any(isinstance(each, nn.Parameter) for each in call.tensors)
+            if threading.get_ident() == self._thread and not is_over_weights:
+                self.end_step(None)
+        site.last_step, site.last_unit = self.step, self._unit
+
+    def _end(self, call: Call) -> None:
+        self._open_calls -= 1
+        if call.kind == "backward":
+            self._backwards -= 1
+            self._locator.waiting = self._locator.waiting if self._backwards else None
+
+    def _after_backward(self, call: Call, site: Site) -> list[Tensor]:
+        """The gradients that have a graph of their own."""
+        self._has_trained = True
+        if self._oldest_used < self.step:  # rule 4
+            for each in self.sites.values():
+                if each.last_step >= self._oldest_used:
+                    each.wait_for_backward()
+        roots, _, _, creates_graph, *_ = call.args
+        if not (creates_graph and call.kwargs.get("accumulate_grad")):
+            return []
+        leaves = graph.leaves_among(graph.behind(graph.roots_of(roots))).values()
+        leaves_with_graph = [t for t in leaves if t.grad is not None and t.grad.requires_grad]
+        gradients = tensors_in([leaf.grad for leaf in leaves_with_graph])
+        inputs = [leaf for leaf in leaves_with_graph if not isinstance(leaf, nn.Parameter)]
+        if inputs and site.runs < _CHECKS_FOR_A_CYCLE:
+            self._see_nodes(gradients, site)
+            name = f"{variable_name(inputs[0]) or 'an input'}.grad"
+            self._blame(Cycle("grad", site.place, name), [*inputs, *gradients])
+        return gradients
+
+    def _find(self, tensor: Tensor) -> LiveStorage | None:
+        return self.storages.get(internals.storage_of(tensor))
+
+    def _see(self, tensor: Tensor, site: Site) -> LiveStorage | None:
+        if (storage := internals.storage_of(tensor)) is None:
+            return None
+        if (live := self.storages.get(storage)) is None and internals.has_values(tensor):
+            live = LiveStorage(site, storage.nbytes(), str(storage.device), site.runs, self.step)
+            self.storages[storage] = live
+            site.bytes += live.bytes
+            self.alive[live.device] += live.bytes
+            if site is not self.older:
+                self._made += live.bytes
+                self._ran[site] = None
+        return live
+
+    def _note_free(self, live: LiveStorage) -> None:
+        live.site.bytes -= live.bytes
+        self.alive[live.device] -= live.bytes
+
+    def _read(self, tensor: Tensor, reader: Site) -> None:
+        if (live := self._see(tensor, reader)) is None:
+            return
+        if live.site is reader:
+            reader.extends_itself |= live.step < self.step
+        elif live.read_in != self.step:
+            live.read_in = self.step
+            live.site.bytes_read += live.bytes
+            live.site.is_read_later |= live.step < self.step - 1
+
+    def _see_nodes(self, tensors: list[Tensor], site: Site) -> list[Node]:
+        nodes = list(graph.unvisited(graph.nodes_of(tensors), self._mark))
+        for node in nodes:
+            site.nodes += 1
+            self._ran[site] = None
+            node.metadata[self._mark] = LiveNode(site, site.runs, self.step)
+            is_leaf = graph.leaf_of(node) is not None  # that node may serve many steps
+            node.register_prehook(
+                partial(_tell, weakref.ref(self), site, None if is_leaf else self.step)
+            )
+            for tensor in saved_tensors(node):
+                if live := self._see(tensor, site):
+                    live.is_saved = True
+        return nodes
+
+    def _node_runs(self, site: Site, step: int | None, gradients: tuple[Any, ...]) -> None:
+        if step is not None:
+            self._oldest_used = min(self._oldest_used, step)
+        for gradient in tensors_in(gradients):
+            self._see(gradient, site)
+
+    def _look_for_cycle(
+        self, call: Call, results: list[Tensor], nodes: list[Node], was_saved: bool
+    ) -> None:
+        """Does a node now hold a tensor whose history leads back to that node?"""
+        if call.name == Op.REGISTER_HOOK:
+            kind, results, held = "hook", call.tensors[:1], tensors_inside(call.args[1:])
+            ends = graph.nodes_of(results)
+        else:
+            kind, ends = "write" if was_saved else "output", graph.nodes_of(results)
+            holders = graph.behind(filter(None, ends)) if was_saved else nodes
+            held = [tensor for node in holders for tensor in saved_tensors(node)]
+            ends = nodes if was_saved else [end for end in ends if end in nodes]
+        if any(node is not None and node in ends for node in graph.nodes_of(held)):
+            self._blame(Cycle(kind, call.notes.place), results)
+
+    def _blame(self, cycle: Cycle, tensors: list[Tensor]) -> None:
+        """All that is behind these tensors will stay, unless a backward pass frees it."""
+        nodes = graph.behind(filter(None, graph.nodes_of(tensors)))
+        saved = [tensor for node in nodes for tensor in saved_tensors(node)]
+        for live in (*map(self.record_of, nodes), *map(self._find, (*tensors, *saved))):
+            if live:
+                live.site.cycle = cycle
+
+    def _find_older_tensors(self) -> None:
+        """Or a list of batches would seem to grow as the program first uses each one."""
+        for each in gc.get_objects():
+            if issubclass(type(each), Tensor) and not nn.parameter.is_lazy(each):
+                self._see(each, self.older)
+
+
+@internals.never_compiled(nor_callees=True)
+def _tell(
+    reference: Callable[[], GrowthRecorder | None], site: Site, step: int | None, gradients: Any
+) -> None:
+    if recorder := reference():
+        recorder.interceptor.tell(recorder._node_runs, site, step, gradients)
+
+
+def _begins_a_unit() -> bool:
+    """True once for each call of a model. To keep its frame would keep its tensors, so flag it."""
+    frame: FrameType | None = sys._getframe()
+    outermost = None
+    while frame is not None:
+        outermost = frame if frame.f_code is internals.MODULE_CALL else outermost
+        frame = frame.f_back
+    if outermost is None or not outermost.f_trace_lines:
+        return False
+    outermost.f_trace_lines = False
+    return True
+
+
+@lru_cache(maxsize=4096)
+def _outermost_loop(place: Place) -> object:
+    for line in reversed((place, *place.callers)):
+        for node in reversed(nodes_at(line)):
+            if isinstance(node, (ast.For, ast.While)):
+                return line.file, node.lineno
+    return None

@@ -1,0 +1,226 @@
+"""Who holds each live storage and node, by the user's own name for it.
+
+1. The walk starts from the user's variables. Libraries' globals come second, as they take longer.
+2. A node belongs to the tensor that is the fewest edges from it. So a carried state is named, and
+   not the loss that was computed from it.
+3. The holder is the innermost object that has the tensors of most steps: a list, not its item.
+"""
+
+import gc
+import sys
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, UntypedStorage, nn
+
+from fusedlab.memory.growth import GrowthRecorder
+from fusedlab.memory.reach import saved_tensors
+from fusedlab.memory.sites import LiveNode, LiveStorage, Site
+from fusedlab.observe import graph, internals
+from fusedlab.observe.internals import Node
+from fusedlab.observe.objects import SEQUENCES, Attribute, Found, attributes, members, walk
+from fusedlab.observe.places import is_users_module
+from fusedlab.observe.variables import state_in, variables_of
+
+Live = LiveStorage | LiveNode
+_MOST_OBJECTS = 300_000
+_MOST_STEPS = 0.75  # rule 3
+_FEWEST_RUNS = 3  # that a pile spans. A variable from the last step spans two.
+_HIDDEN = object()  # the key of a member for which Python has no syntax, such as a cache's entry
+_TENSOR_FIELDS = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@dataclass(frozen=True, eq=False)
+class Root:
+    """A variable. Those of two functions may have the same name."""
+
+    name: str
+    scope: CodeType | dict[str, Any]  # a function, or a module's globals
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Claim(NamedTuple):
+    """The tensor through which something is held."""
+
+    found: Found
+    is_in_graph: bool
+
+
+@dataclass(eq=False)
+class Pile:
+    """What one holder has. With no `holder`, no Python object leads to it."""
+
+    holder: Found | None
+    example: Found | None = None  # the way to one of its tensors
+    members: defaultdict[Site, list[Live]] = field(default_factory=lambda: defaultdict(list))
+    graph_bytes: int = 0  # held through nodes
+    view_bytes: int = 0  # of the storages that it holds directly, what its tensors do not cover
+
+    def add(self, live: Live, claim: Claim | None) -> None:
+        self.members[live.site].append(live)
+        if claim and (self.example is None or claim.is_in_graph):
+            self.example = claim.found
+        if claim and isinstance(live, LiveStorage):
+            if claim.is_in_graph:
+                self.graph_bytes += live.bytes
+            elif isinstance(tensor := claim.found.value, Tensor):
+                self.view_bytes += max(live.bytes - tensor.nbytes, 0)
+
+
+def claims_on(
+    recorder: GrowthRecorder, frames: list[FrameType], in_libraries: bool = False
+) -> dict[Live, Claim]:
+    """Rules 1 and 2. The frames come outermost first."""
+    claims: dict[Live, Claim] = {}
+    waiting: deque[tuple[Node, Found]] = deque()
+    roots: Any = dict(_roots(frames, in_libraries))
+    for found in walk(roots, _members, _MOST_OBJECTS):
+        value, storage = found.value, None
+        if issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value):
+            storage = internals.storage_of(value)
+            waiting += ((node, found) for node in graph.nodes_of([value]) if node)
+        elif type(value) is UntypedStorage:
+            storage = value
+        elif hasattr(type(value), "next_functions"):
+            waiting.append((value, found))
+        if live := recorder.storages.get(storage):
+            claims.setdefault(live, Claim(found, False))
+    seen: set[Node] = set()
+    while waiting:
+        node, found = waiting.popleft()
+        if node in seen:
+            continue
+        seen.add(node)
+        held = [*saved_tensors(node), *(t for t in [graph.leaf_of(node)] if t is not None)]
+        held += [t.grad for t in held if graph.is_leaf(t) and t.grad is not None]
+        storages = (recorder.storages.get(internals.storage_of(tensor)) for tensor in held)
+        for each in filter(None, (recorder.record_of(node), *storages)):
+            claims.setdefault(each, Claim(found, True))
+        earlier = (*(each for each, _ in node.next_functions), *graph.nodes_of(held))
+        waiting += ((each, found) for each in earlier if each is not None)
+    return claims
+
+
+def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[Live, Found | None]:
+    """Rule 3, for one site's storages and nodes. It leaves out the variables of the last step."""
+    ways = {live: _way_to(claims[live].found) if live in claims else [] for live in lives}
+    runs: defaultdict[int, set[int]] = defaultdict(set)  # by the id of an object on the way
+    for live, way in ways.items():
+        for key in list(map(id, way)) or [id(None)]:
+            runs[key].add(live.run)
+    holders: dict[Live, Found | None] = {}
+    for live, way in ways.items():
+        count = len(runs[id(way[0] if way else None)])
+        if count >= _FEWEST_RUNS or (site.extends_itself and isinstance(live, LiveStorage)):
+            inner = (each for each in reversed(way) if len(runs[id(each)]) >= _MOST_STEPS * count)
+            holders[live] = next(inner, None)
+    return holders
+
+
+def outer_holder(found: Found) -> Found:
+    """For a list of everything: the first container on the way, or the first model."""
+    kinds = (nn.Module, Tensor, *SEQUENCES)
+    way = _way_to(found)
+    for each, inner in zip(way, [*way[1:], found], strict=True):
+        is_record = isinstance(inner.key, str) and not (
+            type(each.value) is dict and len(each.value) > 8
+        )
+        is_on_model = isinstance(each.value, nn.Module) and not isinstance(
+            found.value, nn.Parameter
+        )
+        if (issubclass(type(each.value), kinds) and not is_on_model) or not is_record:
+            return each
+    return found
+
+
+def name_of(found: Found) -> str:
+    """Its path, as far as Python has a syntax for it."""
+    way = _way_to(found)
+    end = next((at for at, each in enumerate(way) if not _has_syntax(each.key)), len(way))
+    return way[end - 1].path
+
+
+def objects_to(found: Found) -> list[Any]:
+    return [each.value for each in _way_to(found)]
+
+
+def _has_syntax(key: object) -> bool:
+    if type(key) is tuple:
+        return all(map(_has_syntax, key))
+    return issubclass(type(key), (Root, str, int, float))
+
+
+def _way_to(found: Found) -> list[Found]:
+    way = [found]
+    while way[-1].parent:
+        way.append(way[-1].parent)
+    return way[::-1]
+
+
+def _roots(frames: list[FrameType], in_libraries: bool) -> Iterator[tuple[Root, Any]]:
+    modules = {name: each for name, each in list(sys.modules.items()) if name != "builtins"}
+    scopes = {id(frame.f_globals): ("", frame.f_globals) for frame in frames}
+    for name, module in modules.items():
+        is_ours = name.partition(".")[0] == "fusedlab"
+        is_module = issubclass(type(module), ModuleType) and not is_ours
+        if is_module and (in_libraries or is_users_module(module)):
+            prefix = "" if name == "__main__" else f"{name}."
+            scopes.setdefault(id(vars(module)), (prefix, vars(module)))
+    for prefix, names in scopes.values():
+        for name, value in list(names.items()):
+            if not name.startswith("__") and name not in ("get_ipython", "exit", "quit"):
+                yield Root(prefix + name, names), value
+    for frame in frames:
+        if frame.f_code.co_name != "<module>":
+            yield from ((Root(k, frame.f_code), v) for k, v in variables_of(frame).items())
+    hooks = (item for item in vars(nn.modules.module).items() if item[0].endswith("hooks"))
+    for name, value in hooks:
+        yield Root(f"torch.nn.modules.module.{name}", vars(nn.modules.module)), value
+
+
+def _members(value: Any) -> Iterable[tuple[object, Any]]:
+    """All that an object keeps alive, but no way into a library's code or into this tool."""
+    kind = type(value)
+    if issubclass(kind, (ModuleType, CodeType)) or kind.__module__.startswith(_TOOLS):
+        return ()
+    if issubclass(kind, type):
+        is_users = is_users_module(sys.modules.get(value.__module__))
+        return members(value) if is_users else ()
+    if issubclass(kind, Tensor):
+        has_grad = graph.is_leaf(value) or value.retains_grad
+        names = _TENSOR_FIELDS[not has_grad :]
+        return [*((Attribute(name), getattr(value, name)) for name in names), *members(value)]
+    if issubclass(kind, nn.Module):
+        parameters = [(Attribute(name), each) for name, each in internals.own_tensors(value)]
+        tables = [
+            (key, each)
+            for key, each in members(value)
+            if type(each) is not set and each is not None
+        ]
+        return [*state_in(value), *parameters, *tables]
+    if issubclass(kind, np.ndarray):
+        return [(_HIDDEN, value.base)]
+    if kind is FunctionType:
+        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
+        closure = [(Attribute(name), attributes(cell).get("cell_contents")) for name, cell in cells]
+        return [*closure, *members(value), *((Attribute(k), v) for k, v in vars(value).items())]
+    found = list(members(value, None))
+    if kind in (list, tuple):
+        return found
+    # Such as a dict's keys, a generator's variables and the entries of `functools.cache`.
+    named = {id(each) for _, each in found}
+    hidden = [each for each in gc.get_referents(value) if id(each) not in named]
+    return found + [(_HIDDEN, each) for each in hidden if not _is_globals(each)]
+
+
+_TOOLS = tuple(f"fusedlab.{name}" for name in ("memory", "observe", "cli", "magic", "autofix"))
+
+
+def _is_globals(value: object) -> bool:
+    return type(value) is dict and "__builtins__" in value

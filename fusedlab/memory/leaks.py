@@ -1,0 +1,378 @@
+"""Which growth is a leak, and why.
+
+1. Holders are looked up while they are alive: when a site has risen 4, 8, 32, ... times, and last.
+2. A graph that piles up is a leak at any size, also if it is dropped after a long loop.
+3. Other tensors are a leak if they pile up to the end of their loop, by enough to matter. The bar
+   is higher if the program reads them later, since it may be collecting its results.
+4. A container with a limit, and a state that each step reads in full, are no leak.
+"""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from statistics import median_low
+from types import FrameType
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fusedlab.memory import holders
+from fusedlab.memory.growth import GrowthListener, GrowthRecorder
+from fusedlab.memory.holders import Claim, Live, Pile, claims_on, name_of, piles_of
+from fusedlab.memory.keeping import LineFollower
+from fusedlab.memory.sites import FEWEST_RISES, Cycle, LiveNode, LiveStorage, Site
+from fusedlab.observe.objects import Found
+from fusedlab.observe.places import Place
+from fusedlab.observe.variables import user_frames
+
+_LONG_LOOP = 8  # steps; rule 2
+_FEWEST_BYTES = 1024  # a step; rule 3
+_SHARE_IF_UNREAD, _SHARE_IF_READ = 0.01, 0.1  # of the bytes that a step makes
+_ALWAYS_MATTERS = 2**20  # bytes a step that nothing reads
+
+
+class LeakKind(StrEnum):
+    GRAPH = "graph"
+    VIEW = "view"
+    HOOK = "hook"
+    CYCLE = "cycle"
+    TENSORS = "tensors"
+
+
+@dataclass(frozen=True)
+class Leak:
+    """Memory that grows with the steps, and one holder of it.
+
+    Attributes:
+        bytes: The most that it had in tensors. `bytes_per_step` is how fast that grew.
+        nodes: The graph nodes that it had, which take host memory besides.
+        holder: Such as "history['mae']". None if no variable leads to the memory.
+        made_at: The line that made most of the bytes.
+        kept_at: The line that gave them to the holder, if that was seen.
+        kind: "graph", "view", "hook", "cycle" or "tensors".
+        cause, fix: A sentence or two each.
+
+    Example:
+        >>> import torch, fusedlab
+        >>> def validate(weight=torch.ones(1024, requires_grad=True)):
+        ...     total = 0
+        ...     for _ in range(10):
+        ...         total += weight.exp().sum()
+        >>> (leak,) = fusedlab.find_leaks(validate).leaks
+        >>> print(leak.holder, leak.kind, leak.bytes_per_step)
+        total graph 4096
+    """
+
+    bytes: int
+    bytes_per_step: int
+    nodes: int
+    holder: str | None
+    made_at: Place | None
+    kept_at: Place | None
+    kind: LeakKind
+    cause: str
+    fix: str
+
+
+class Holding(NamedTuple):
+    """What one holder had at one moment."""
+
+    holder: str | None
+    bytes: int
+    made_at: Place | None
+
+
+class _Share(NamedTuple):
+    """A pile's part of one site."""
+
+    bytes: int
+    nodes: int
+    bytes_per_step: float
+    of_level: int  # the site's, at that moment
+    part: float  # of what all piles have from the site
+
+
+@dataclass
+class _Suspect:
+    """A pile as plain data, so that it keeps nothing alive."""
+
+    name: str | None
+    kind: LeakKind
+    shares: dict[Site, _Share]
+    example: str | None = None
+    made_last_at: Place | None = None  # the tensor that is kept
+    cycle: Cycle | None = None
+    limit: int | None = None
+
+
+class LeakFinder(GrowthListener):
+    def __init__(self, recorder: GrowthRecorder) -> None:
+        self.follower = LineFollower()
+        self._recorder = recorder
+        self._suspects: dict[object, _Suspect] = {}
+
+    def step_ended(self, risen: list[Site], by: Optimizer | Site | None) -> None:
+        self.follower.stop_if_done()
+        if any(_is_due(site.rises.count) for site in risen):
+            self.look(list(user_frames())[::-1], follows=True)
+
+    def look(self, frames: list[FrameType], follows: bool = False) -> None:
+        """Rule 1."""
+        recorder = self._recorder
+        rising = {site for site in recorder.sites.values() if site.rises.count >= FEWEST_RISES}
+        if not any(site.bytes or site.nodes for site in rising):
+            return
+        piles = self._piles(rising, claims_on(recorder, frames))
+        if None in piles:
+            piles = self._piles(rising, claims_on(recorder, frames, in_libraries=True))
+        graphs = [pile for pile in piles.values() if pile.holder and pile.graph_bytes]
+        if graphs and None in piles:  # some nodes, such as CopySlices, hide what they saved
+            largest = max(graphs, key=lambda pile: pile.graph_bytes)
+            for live in (live for lives in piles.pop(None).members.values() for live in lives):
+                largest.add(live, None)
+        counts = Counter[Site]()
+        for pile in piles.values():
+            counts.update({site: len(lives) for site, lives in pile.members.items()})
+        for key, pile in piles.items():
+            shares = {s: _share(s, lives, counts[s]) for s, lives in pile.members.items()}
+            suspect = self._suspect(pile, shares, key if isinstance(key, Cycle) else None)
+            self._remember(key, suspect)
+            if follows and pile.holder and suspect.name and not suspect.cycle:
+                self.follower.follow(suspect.name, pile.holder)
+
+    def verdicts(self) -> tuple[list[Leak], list[tuple[Leak, str]]]:
+        """The leaks, and other growth with the reason why it is none. The largest come first."""
+        leaks, others = [], []
+        for suspect in self._suspects.values():
+            shares = {s: share for s, share in suspect.shares.items() if _counts(s, suspect)}
+            if shares:
+                leak = self._leak(replace(suspect, shares=shares))
+                if reason := self._excuse(suspect, leak, list(shares)):
+                    others.append((leak, reason))
+                else:
+                    leaks.append(leak)
+        leaks.sort(key=lambda leak: (-leak.bytes, -leak.nodes))
+        return leaks, sorted(others, key=lambda other: -other[0].bytes)
+
+    def _piles(self, rising: set[Site], claims: dict[Live, Claim]) -> dict[object, Pile]:
+        """By the holder's name, or else by the cycle that holds them, or else under None."""
+        lives: defaultdict[Site, list[Live]] = defaultdict(list)
+        nodes: list[Live] = [each for each in claims if isinstance(each, LiveNode)]
+        for each in nodes + self._recorder.storages.values():
+            if each.site in rising:
+                lives[each.site].append(each)
+        piles: dict[object, Pile] = {}
+        for site, members in lives.items():
+            for live, holder in piles_of(site, members, claims).items():
+                key = name_of(holder) if holder else site.cycle
+                piles.setdefault(key, Pile(holder)).add(live, claims.get(live))
+        return piles
+
+    def _suspect(self, pile: Pile, shares: dict[Site, _Share], cycle: Cycle | None) -> _Suspect:
+        if not (pile.holder and pile.example):
+            return _Suspect(cycle and cycle.holder, LeakKind.CYCLE, shares, cycle=cycle)
+        nbytes = sum(share.bytes for share in shares.values())
+        direct = nbytes - pile.graph_bytes
+        has_nodes = any(share.nodes for share in shares.values())
+        kind = LeakKind.GRAPH if has_nodes or pile.graph_bytes else LeakKind.TENSORS
+        if pile.view_bytes > nbytes / 2 and direct and not has_nodes:
+            kind = LeakKind.VIEW
+        name = name_of(pile.holder)
+        if name.endswith("hooks"):
+            kind = LeakKind.HOOK
+        kept = pile.example.value
+        live = self._recorder.record_for(kept) if isinstance(kept, Tensor) else None
+        place = live.site.place if live else None
+        return _Suspect(name, kind, shares, name_of(pile.example), place, limit=_limit(pile.holder))
+
+    def _remember(self, key: object, suspect: _Suspect) -> None:
+        """A pile that has a new name, as after a `return`, takes the place of the old one."""
+        for other_key, other in list(self._suspects.items()):
+            is_same = other_key == key or other.shares.keys() <= suspect.shares.keys()
+            if other_key == key and _size(other) > _size(suspect):
+                return
+            if is_same and all(
+                suspect.shares[s].of_level > share.of_level
+                for s, share in other.shares.items()
+                if s in suspect.shares
+            ):
+                del self._suspects[other_key]
+                kept_at = self.follower.kept_at
+                if suspect.name and (place := kept_at.get(other.name or "")):
+                    suspect.made_last_at = place
+        self._suspects[key] = suspect
+
+    def _leak(self, suspect: _Suspect) -> Leak:
+        sizes, nodes = Counter[Site](), 0
+        for site, share in suspect.shares.items():  # it may have grown since the last look
+            has_grown = site.highest > share.of_level
+            sizes[site] = (
+                round(share.part * site.most_bytes) if has_grown and share.bytes else share.bytes
+            )
+            nodes += (
+                round(share.part * site.most_nodes) if has_grown and share.nodes else share.nodes
+            )
+        rate = round(sum(share.bytes_per_step for share in suspect.shares.values()))
+        lines = Counter[object]()
+        for site, count in sizes.items():
+            lines[_line_of(site)] += count
+        largest = max(sizes, key=lambda site: (lines[_line_of(site)], sizes[site]))
+        kept_at = self.follower.kept_at.get(suspect.name or "")
+        kept_at = suspect.cycle.place if suspect.cycle else kept_at or suspect.made_last_at
+        cause, fix = _advice(suspect, has_bytes=rate >= _FEWEST_BYTES)
+        return Leak(
+            sizes.total(),
+            rate,
+            nodes,
+            suspect.name,
+            largest.place,
+            kept_at,
+            suspect.kind,
+            cause,
+            fix,
+        )
+
+    def _excuse(self, suspect: _Suspect, leak: Leak, sites: list[Site]) -> str | None:
+        """Rules 2 to 4."""
+        if suspect.limit:
+            return f"it has a limit of {suspect.limit} items"
+        if leak.nodes or suspect.cycle:
+            is_growing = any(site.is_growing for site in sites)
+            return None if is_growing or leak.bytes_per_step >= _FEWEST_BYTES else "it is small"
+        made = median_low(self._recorder.made.items()[:8] or [0])
+        rate = leak.bytes_per_step
+        if rate < _FEWEST_BYTES or rate < min(_SHARE_IF_UNREAD * made, _ALWAYS_MATTERS):
+            return "it is small"
+        if suspect.kind is not LeakKind.TENSORS:
+            return None
+        site = max(sites, key=lambda site: suspect.shares[site].bytes)
+        if site.bytes_read > site.bytes_alive / 2:
+            return "each step reads it"
+        if site.is_read_later or (site.extends_itself and site.bytes_read):
+            pause = self._recorder.step - site.last_rise_step
+            has_ended = pause > max(2 * self._recorder.steps / site.rises.count, FEWEST_RISES)
+            if has_ended or site.last_rise_step <= self._recorder.setup_steps:
+                return "it stopped, and the program reads it"
+            if rate < _SHARE_IF_READ * made:
+                return "the program reads it"
+        return None
+
+
+def holdings_of(
+    recorder: GrowthRecorder, frames: list[FrameType], since_start: bool = False
+) -> list[Holding]:
+    """Everything that is alive, by holder, the largest first."""
+    claims = claims_on(recorder, frames)
+    sites: defaultdict[str | None, Counter[Site]] = defaultdict(Counter)
+    for live in recorder.storages.values():
+        if live.bytes and not (since_start and live.site is recorder.older):
+            claim = claims.get(live)
+            name = name_of(holders.outer_holder(claim.found)) if claim else None
+            sites[name][live.site] += live.bytes
+    found = (Holding(k, each.total(), each.most_common(1)[0][0].place) for k, each in sites.items())
+    return sorted(found, key=lambda holding: -holding.bytes)
+
+
+def _is_due(rises: int) -> bool:
+    """Rule 1."""
+    return rises == FEWEST_RISES or (
+        rises >= _LONG_LOOP and rises.bit_count() == 1 and rises.bit_length() % 2 == 0
+    )
+
+
+def _counts(site: Site, suspect: _Suspect) -> bool:
+    if site.place and site.place.in_optimizer and suspect.kind is LeakKind.TENSORS:
+        return False  # its state, as more layers are trained
+    was_long = site.was_released and site.rises.count >= _LONG_LOOP
+    return site.is_growing or (was_long and suspect.kind is LeakKind.GRAPH)
+
+
+def _share(site: Site, lives: list[Live], in_all_piles: int) -> _Share:
+    storages = [live for live in lives if isinstance(live, LiveStorage)]
+    nbytes, runs = sum(live.bytes for live in storages), [live.run for live in storages] or [0]
+    span = site.runs if site.extends_itself and len(storages) < 3 else max(runs) - min(runs) + 1
+    rate = nbytes / max(span, 1) if span > 2 else 0
+    return _Share(
+        nbytes, len(lives) - len(storages), rate, site.bytes + site.nodes, len(lives) / in_all_piles
+    )
+
+
+def _size(suspect: _Suspect) -> int:
+    return sum(share.bytes + share.nodes for share in suspect.shares.values())
+
+
+def _line_of(site: Site) -> object:
+    return site.place and (site.place.file, site.place.line)
+
+
+def _limit(holder: Found) -> int | None:
+    for value in holders.objects_to(holder):
+        if issubclass(type(value), deque) and value is holder.value:
+            return value.maxlen
+        if hasattr(type(value), "cache_info"):
+            return value.cache_info().maxsize
+    return None
+
+
+_NO_GRAD = "If no backward pass needs it, compute it under `torch.no_grad()`."
+_CYCLES = {
+    "write": (
+        "A node saved this tensor, and the in-place write then put that node into the tensor's own "
+        "history. Each holds the other in C++, where `gc.collect()` cannot see it, and only a "
+        "backward pass would free them.",
+        f"Write it out of place, as in `y = y / y.norm()`. {_NO_GRAD}",
+    ),
+    "grad": (
+        "`backward(create_graph=True)` stores in `.grad` a gradient whose graph leads back to the "
+        "tensor itself. Each holds the other in C++, so neither is ever freed.",
+        "Take that gradient with `torch.autograd.grad(..., create_graph=True)`, or set `.grad` to "
+        "None after its last use.",
+    ),
+    "output": (
+        "The node keeps its own output, as an attribute of `ctx` or through a saved-tensor hook, "
+        "and the output keeps the node.",
+        "Save it with `ctx.save_for_backward`. A pack hook has to return `tensor.detach()`.",
+    ),
+    "hook": (
+        "The hook's closure holds the tensor that the hook is on, and the tensor holds the hook.",
+        "Let the hook use a `detach()`ed tensor, or remove the hook after backward.",
+    ),
+    None: (
+        "No variable leads to these tensors. A reference cycle, a C++ extension or another "
+        "thread holds them.",
+        "If `gc.collect()` frees them, break the cycle with `del` or a `weakref`.",
+    ),
+}
+
+
+def _advice(suspect: _Suspect, has_bytes: bool) -> tuple[str, str]:
+    """The cause and the fix."""
+    name = f"`{suspect.name}`"
+    match suspect.kind:
+        case LeakKind.CYCLE:
+            return _CYCLES[suspect.cycle.kind if suspect.cycle else None]
+        case LeakKind.GRAPH:
+            what = "and every tensor that its nodes saved"
+            what = what if has_bytes else "whose nodes stay even after backward has run"
+            return (
+                f"{name} keeps a tensor with a `grad_fn`, and so each step's graph, {what}.",
+                f"Keep `tensor.detach()`, or `tensor.item()` for a number. {_NO_GRAD}",
+            )
+        case LeakKind.VIEW:
+            return (
+                f"{name} keeps tensors that cover a small part of their storage, as a slice does. "
+                "Each keeps the whole storage alive.",
+                "Keep `tensor.clone()`, or `tensor.item()` for a number.",
+            )
+        case LeakKind.HOOK:
+            return (
+                f"Each step adds a hook to {name}, and none is removed. Each hook's closure keeps "
+                f"tensors, such as `{suspect.example}`.",
+                "Register the hook once, or call `remove()` on the handle that you get.",
+            )
+    return (
+        f"{name} gets more tensors in each step, and lets none go.",
+        "Keep less: a running sum, a number from `item()`, or the latest few in a "
+        "`deque(maxlen=...)`. Give a cache a limit.",
+    )
