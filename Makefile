@@ -33,7 +33,7 @@ lint: .venv/has-lint
 	$(BIN)/lint-imports
 
 # Builds what Binder builds, and runs the lessons there. Jupyter's own files stay in that folder too.
-binder: .conda/3.12
+binder: .conda/binder
 	export REPO_DIR="$(CURDIR)" PATH="$(CURDIR)/$</bin:$$PATH" JUPYTER_CONFIG_DIR="$(CURDIR)/$</user" \
 		JUPYTER_DATA_DIR="$(CURDIR)/$</user" && binder/postBuild && \
 	binder/start python -m pytest -q --nbval notebooks
@@ -41,15 +41,14 @@ binder: .conda/3.12
 # All tests on each of the other Pythons, which takes too long for CI. `make python-3.13` is for one.
 pythons: python-3.12 python-3.13 python-3.14
 
-python-%: .conda/%
-	$</bin/python -m pip install -e '.[test]'
-	$(subst $(BIN),$</bin,$(HIDE_NBGRADER))
-	$(MAKE) test --old-file=.venv/has-test BIN=$</bin
+python-%:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.conda/$*" -c conda-forge python=$* pytorch-cpu=2.13 pip
+	.conda/$*/bin/python -m pip install -e '.[lab,test]'
+	$(subst $(BIN),.conda/$*/bin,$(HIDE_NBGRADER))
+	$(MAKE) test --old-file=.venv/has-test BIN=.conda/$*/bin
 
-.PRECIOUS: .conda/%
-.conda/%: binder/environment.yml
-	mkdir -p .conda && sed 's/python=3.12/python=$*/' $< > $@.yml
-	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --file $@.yml
+.conda/binder: binder/environment.yml
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --file $<
 	touch $@
 
 # Uses the machine's own Python, which needs torch with CUDA, Triton, Numba, pytest and hypothesis.

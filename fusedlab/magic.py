@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -89,6 +90,7 @@ class _Magic:
         return next(numbers, self._shell.execution_count)
 
     def _explain(self, cells: list[Cell], option: str | None, choice: int | None) -> Explanation:
+        replayer = Replayer(self._shell, cells, self._history.last_lines) if option else None
         report, start = Explanation(), time.monotonic()
         with fork_server() if option else nullcontext() as server:
             with server.backup.installed() if server else nullcontext():
@@ -97,13 +99,13 @@ class _Magic:
             if old_code := old_code_at(list(places), cells):
                 unseen = f"the source that ran, as the kernel holds old code: {old_code}"
                 report.blind_spots.append(unseen)
-            if not (server and report.findings):
+            if not (server and replayer and report.findings):
                 return report
             if old_code:
                 report.patch = Patch(f"No patch: the kernel holds old code. {old_code}.")
                 return report
             try:
-                patch = self._search(server, cells, report, time.monotonic() - start)
+                patch = self._search(server, replayer, report, time.monotonic() - start)
             except KeyboardInterrupt:
                 patch = Patch("No patch: interrupted.")
         by_file = {each.source.file: each for each in cells}
@@ -136,7 +138,7 @@ class _Magic:
             display(value)
 
     def _search(
-        self, server: ForkServer, cells: list[Cell], report: Explanation, seconds: float
+        self, server: ForkServer, replayer: Replayer, report: Explanation, seconds: float
     ) -> Patch:
         release_device_memory()
         server.start(in_a_new_python=True)
@@ -146,15 +148,13 @@ class _Magic:
                 count_run()
                 return server.run(replay, plan)
 
-            replayer = Replayer(self._shell, cells, self._history.failed_on, rerun)
-            if reason := replayer.find(report.findings[0], seconds):
+            if isinstance(replay := replayer.find(rerun, report.findings[0]), str):
                 return Patch(
                     "No patch: nothing can be proved, as a replay of the cells that this one needs "
-                    f"{reason}. Try the command on a script."
+                    f"{replay}. Restart the kernel and run them, or try the command on a script."
                 )
-            assert replayer.replay
-            sources = replayer.replay.sources
-            patch = find_patch(report, replayer.run, None, seconds, sources)
+            sources = replay.sources
+            patch = find_patch(report, partial(rerun, replay), None, seconds, sources)
         if (patch.changes or patch.choices) and sources[1:]:
             earlier = ", ".join(f"[{each.cell}]" for each in sources[:-1])
             replayed = f"Each run first replayed what it needs from cell{'s' * bool(sources[2:])}"

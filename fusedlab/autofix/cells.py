@@ -124,7 +124,7 @@ class History:
     def __init__(self, shell: Any) -> None:
         self._shell, self._running = shell, list[Any]()
         self._typed = list(enumerate(shell.history_manager.input_hist_raw))[1:]
-        self.failed_on: dict[int, int] = {}  # the line, for each cell that raised
+        self.last_lines: dict[int, int] = {}  # in each cell that raised, the last line to replay
         self._cell = cache(partial(Cell.of, shell))
         shell.events.register("pre_run_cell", self._starts)
         shell.events.register("post_run_cell", self._ended)
@@ -150,10 +150,17 @@ class History:
             if not self._running:  # `%%capture` runs its body as a cell too
                 number = result.execution_count or self._shell.execution_count
                 self._typed.append((number, typed := result.info.raw_cell))
-                trace = getattr(result.error_in_exec, "__traceback__", None)
-                lines = (at for f, at in walk_tb(trace) if cell_number(f.f_code.co_filename))
-                if (line := next(lines, None)) and not typed.lstrip().startswith("%%"):
-                    self.failed_on[number] = line + typed.partition(typed.lstrip())[0].count("\n")
+                self._note_error(result.error_in_exec, typed, number)
+
+    def _note_error(self, error: BaseException | None, typed: str, number: int) -> None:
+        frames = walk_tb(error.__traceback__) if error else ()
+        lines = (line for frame, line in frames if cell_number(frame.f_code.co_filename))
+        if (line := next(lines, None)) and not typed.lstrip().startswith("%%"):
+            line += typed.partition(typed.lstrip())[0].count("\n")
+            if isinstance(error, KeyboardInterrupt):  # that statement might never end
+                starts = (each.lineno for each in self._cell(typed, number).statements)
+                line = max((start for start in starts if start <= line), default=1) - 1
+            self.last_lines[number] = line
 
 
 @contextmanager

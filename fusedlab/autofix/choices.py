@@ -82,7 +82,8 @@ class ChoiceSearch:
 
     def choices(self, seconds: float) -> list[tuple[Choice, list[Edit]]]:
         """Rule 5. Each with all its edits. The long runs share the `seconds`."""
-        found, best = [], self._best_of(self._search(None, self._stopped, _ROUNDS))[:_MOST]
+        found: list[tuple[Choice, list[Edit]]] = []
+        best = self._best_of(self._search(None, self._stopped, _ROUNDS))[:_MOST]
         seconds /= len(best) or 1
         while best:
             measured = best.pop(0)
@@ -210,6 +211,8 @@ class ChoiceSearch:
             sentences.append("No gradient is lost against the program as written")
         if measured.gained:
             sentences.append(f"New: {said(measured.gained, 'train{s}')}")
+        if measured.agrees_for < self._stale.passes and not measured.repair.moves_a_step:
+            sentences.append("It also changes the losses that came before the fault")
         is_written_outdated = any(each.is_outdated for each in written.gradients)
         if measured.is_outdated:
             sentences.append("Some gradient comes from the weights as they were before a step")

@@ -20,7 +20,7 @@ class Program(Protocol):
     """What a rerun runs. It is pickled on its way to the fork server."""
 
     outlives_its_run: bool  # its names can still be used afterwards
-    statement: Any  # the one that is running, while a notebook's earlier cells are replayed
+    is_starting: bool  # a notebook's earlier cells are being replayed
 
     def run(self, edited: Trees) -> object:
         """It takes the place of `__main__`. Edits stay in force for the rest of the process."""
@@ -33,7 +33,7 @@ class Script:
     argv: list[str]
     is_module: bool = False
     outlives_its_run = False
-    statement = None
+    is_starting = False
 
     def run(self, edited: Trees) -> None:
         """Not through `runpy.run_path`, which takes `__main__` away while threads need it."""

@@ -21,9 +21,9 @@ from fusedlab.autofix.statements import Statement
 from fusedlab.faults.data import Action, EventKind, Finding, FindingKind
 from fusedlab.faults.trace import Trace
 from fusedlab.observe import graph
-from fusedlab.observe.objects import tensors_in
+from fusedlab.observe.objects import tensors_in, walk
 from fusedlab.observe.places import Place, SourceLine
-from fusedlab.observe.variables import user_frames
+from fusedlab.observe.variables import state_in, user_frames
 
 _LEVELS = 3  # of the calls that lead to the backward
 _MOST_CUTS = 24
@@ -43,6 +43,7 @@ class Carried(NamedTuple):
     detached: str  # code for the same value with no graph
     can_be_cleared: bool
     is_a_sum: bool  # one number, or a list
+    beside: tuple[str, ...]  # for a list, the other lists of its length
 
 
 @dataclass
@@ -93,8 +94,18 @@ def _carried(names: list[str], frame: FrameType) -> list[Carried]:
             if tensors := tensors_in(value):
                 is_a_sum = isinstance(value, list) or (tensors[0] is value and value.numel() == 1)
                 can_be_cleared = isinstance(value, (list, dict))
-                found[name] = Carried(name, _detached(name, value), can_be_cleared, is_a_sum)
+                beside = tuple(_lists_like(value, frame)) if isinstance(value, list) else ()
+                found[name] = Carried(
+                    name, _detached(name, value), can_be_cleared, is_a_sum, beside
+                )
     return list(found.values())
+
+
+def _lists_like(carrier: list[Any], frame: FrameType) -> Iterator[str]:
+    names = {**frame.f_globals, **frame.f_locals}
+    for found in walk({name: each for name, each in names.items() if name[0] != "_"}, state_in):
+        if type(found.value) is list and found.value is not carrier:
+            yield from [found.path] * (len(found.value) == len(carrier))
 
 
 def _detached(name: str, value: Any, item: str = "each") -> str:
@@ -180,29 +191,39 @@ class _Repairs:
             what, loop = _listed(self._names), next(iter(self._backward.loops), None)
             if any(loop is None or loop in each.nest for each in self._old):  # it is made anew
                 for each in takewhile(lambda each: each != loop, self._backward.nest):
-                    do = f"Detach {what} after each backward."
+                    is_later = each != self._backward and each.parent
+                    when = f"each pass through {each.parent}" if is_later else "each backward"
+                    do = f"Detach {what} after {when}."
                     yield _repair(Action.DETACH, do, _at_end_of(each.block, texts))
             use = self._use.beside(self._backward)
             yield _repair(Action.DETACH, f"Detach {what} before {use}.", use.preceded_by(texts))
+        attributes = {name.rpartition(".")[2] for name in self._names if "." in name}
+        stores = [
+            each
+            for each in _statements(self._stale.old)
+            if any(name.rpartition(".")[2] in attributes for name in each.writes)
+        ]
+        yield _detach_results(stores)
         for statement in dict.fromkeys([*_statements(places), *reversed(self._old)]):
             yield _detach_results([statement])
             yield from self._detach_reads(statement)
 
     def _detach_reads(self, maker: Statement) -> Iterator[Repair | None]:
-        scope = (
-            each for each in Statement.all_in(self._backward.source) if each.shares_scope(maker)
-        )
-        for statement in scope:
-            in_this_loss = statement in (*self._old, *self._new)
-            if hasattr(statement.node, "body") or not (
-                in_this_loss or statement.stored_values or statement == self._earlier
-            ):
-                continue
-            is_earlier = not in_this_loss and self._earlier not in (None, self._backward)
-            for read in _reads(statement.node, maker.writes):
-                edit = Site(statement.source, read, statement.node).calling(read, "detach")
-                do = f"Detach `{statement.code_of(read)}` where {statement} uses it."
-                yield _repair(Action.DETACH_EARLIER if is_earlier else Action.DETACH, do, edit)
+        """Each use of its result alone, and then all those of one loss."""
+        reads: dict[Action, list[tuple[Statement, ast.expr]]] = {}
+        for each in Statement.all_in(self._backward.source):
+            in_this_loss = each in (*self._old, *self._new)
+            computes = in_this_loss or each.stored_values or each == self._earlier
+            if each.shares_scope(maker) and computes and not _is_compound(each):
+                is_earlier = not in_this_loss and self._earlier not in (None, self._backward)
+                found = reads.setdefault(Action.DETACH_EARLIER if is_earlier else Action.DETACH, [])
+                found += ((each, read) for read in _reads(each.node, maker.writes))
+        for action, found in reads.items():
+            for group in filter(None, [*([each] for each in found), found * (len(found) > 1)]):
+                edits = (Site(s.source, read, s.node).calling(read, "detach") for s, read in group)
+                what = _listed(dict.fromkeys(each.code_of(read) for each, read in group))
+                lines = _lines_named(list(dict.fromkeys(each for each, _ in group)))
+                yield _repair(action, f"Detach {what} where it is used on {lines}.", *edits)
 
     # Start afresh
 
@@ -212,7 +233,7 @@ class _Repairs:
             if function and any("cache" in ast.unparse(d) for d in function.node.decorator_list):
                 resets[function.node.name] = f"{function.node.name}.cache_clear()"
         sums = [each.name for each in self._carried if each.is_a_sum and each.name in resets]
-        beside = self._lists_filled_beside(sums)
+        beside = self._lists_filled_beside()
         loops = dict.fromkeys([*self._backward.loops, *self._use.loops])
         for names in filter(None, dict.fromkeys([(*sums, *beside), (*sums,), (*resets,)])):
             texts = [(resets | beside)[name] for name in names]
@@ -223,7 +244,10 @@ class _Repairs:
             for outer in loops or filter(None, [self._backward.function]):
                 do = f"Reset {_listed(names)} each time the body of {outer} starts{also}."
                 first = next(each for each in outer.body if not _is_a_docstring(each))
-                yield _repair(Action.START_AFRESH, do, first.preceded_by(texts), *after)
+                series = outer if names != (*resets,) or names == (*sums,) else None
+                yield _repair(
+                    Action.START_AFRESH, do, first.preceded_by(texts), *after, series=series
+                )
             if self._backward.parent not in (*loops, self._backward.function):
                 do = f"Reset {_listed(names)} after each backward{also}."
                 edit = _at_end_of(self._backward.block, texts + detached)
@@ -250,22 +274,25 @@ class _Repairs:
             return f"{carried.name}.clear()"
         return f"{carried.name} = {starts[-1]}" if starts else None
 
-    def _lists_filled_beside(self, names: list[str]) -> dict[str, str]:
+    def _lists_filled_beside(self) -> dict[str, str]:
         """As rewards are beside log-probabilities. Those that only a log reads are left alone."""
-        statements = [s for s in Statement.all_in(self._backward.source) if not _is_compound(s)]
-        appends = [each for each in statements if each.call[1] == "append"]
-        blocks = [each.block for each in appends if each.call[0] in names]
-        used = {
-            name
-            for each in Statement.all_in(self._backward.source)
-            if each < self._backward
-            and each not in self._backward.nest
-            and each.call[1] != "append"
-            if set(each.loops) & set(self._backward.loops) and not _contains(each, appends)
-            for name in each.reads
+        backward = Statement.at(self._stale.backward) or self._backward
+        start = backward.loops[-1] if backward.loops else backward.function
+        before = [
+            each
+            for each in Statement.all_in(backward.source)
+            if each.shares_scope(backward) and (not start or start < each) and each < backward
+            if each not in backward.nest and each.call[1] != "append"
+        ]
+        simple = [each for each in before if not _is_compound(each)]
+        read = {name.rpartition(".")[2] for each in simple for name in each.reads}
+        heads = (each.node.iter for each in before if isinstance(each.node, ast.For))
+        read |= {word for each in heads for word in re.findall(r"\w+", ast.unparse(each))}
+        read -= {
+            name for each in simple if isinstance(each.node, ast.Assign) for name in each.writes
         }
-        filled = (each.call[0] for each in appends if each.block in blocks)
-        return {name: f"{name}.clear()" for name in filled if name in used and name not in names}
+        names = (name for each in self._carried for name in each.beside if name not in self._names)
+        return {name: f"{name}.clear()" for name in names if name.rpartition(".")[2] in read}
 
     # Forward again
 
@@ -492,10 +519,6 @@ def _loop_variables(statement: Statement) -> set[str]:
 
 def _is_compound(statement: Statement) -> bool:
     return hasattr(statement.node, "body")
-
-
-def _contains(statement: Statement, others: list[Statement]) -> bool:
-    return any(statement in each.nest for each in others)
 
 
 def _is_a_docstring(statement: Statement) -> bool:

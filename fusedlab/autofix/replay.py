@@ -1,9 +1,11 @@
 """A notebook's cell as a program: the statements of earlier cells that it needs, and then itself.
 
-1. Going back from the cell, a statement is needed if it sets a name that is needed, or uses a
-   needed object and so may change it. The names that it reads are then needed too.
-2. A statement that failed in the kernel, or fails in the replay, is left out.
-3. If that takes too long or loses the fault, only the statements that set names are replayed.
+1. Going back from the cell, a statement is needed if it sets a name that is needed. The names that
+   it reads, also through the functions that it calls, are then needed too.
+2. The replay is checked: its variables have to be like the kernel's before the cell (`state.py`).
+   If they are not, the statements that use a needed object, and so may change it, are added.
+3. What failed, and earlier attempts at the same cell, take part only in that check. They have left
+   their marks in the kernel, but a notebook that is run from the top has none of them.
 """
 
 import ast
@@ -12,10 +14,11 @@ import dis
 import importlib
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from fusedlab.autofix import state
 from fusedlab.autofix.cells import Cell, codes_in, run_statements
 from fusedlab.autofix.edits import whole
 from fusedlab.autofix.programs import Trees, import_edited, new_main_module
@@ -23,11 +26,11 @@ from fusedlab.autofix.source import Source
 from fusedlab.autofix.trial import Plan, Result
 from fusedlab.faults.data import Finding
 from fusedlab.observe.notebook import add_cell
+from fusedlab.observe.tracebacks import summary
 
-SECONDS = 20  # that the earlier cells may take in each rerun
-_MOST_FAILURES = 8
+SECONDS = 60  # that the earlier cells may take in each rerun
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-Position = tuple[int, int, int | None, int | None]
+Key = tuple[str, int, int, int | None, int | None]  # a statement's file and position
 
 
 @dataclass
@@ -35,25 +38,43 @@ class Replay:
     """A `Program`. The last source is the explained cell."""
 
     sources: list[Source]
-    left_out: set[tuple[str, Position]]
+    left_out: set[Key]
+    names: set[str]  # that the cell needs
     modules: dict[str, str]  # by the notebook's name for each, in case no known cell imports it
     flags: int
+    corrections: dict[str, Any] | None = None  # until they are known, a run is the check of rule 2
     outlives_its_run = True
-    statement: tuple[str, Position] | None = None
+    is_starting = True
 
-    def run(self, edited: Trees) -> None:
+    def run(self, edited: Trees) -> tuple[state.State, dict[Key, str]] | None:
+        """The check gives the state before the cell, and each statement's error."""
         import_edited(edited)
-        names, sys.argv = new_main_module(), [""]
-        names.update({name: importlib.import_module(each) for name, each in self.modules.items()})
+        namespace, sys.argv, errors = new_main_module(), [""], dict[Key, str]()
+        namespace |= {name: importlib.import_module(each) for name, each in self.modules.items()}
         vars(builtins).update(get_ipython=_NoShell, display=print)
+        trees = {each.file: edited.get(each.file) or ast.parse(each.text) for each in self.sources}
         for source in self.sources:
             add_cell(source.file, source.text, source.cell or 0)
-        for source in self.sources:
-            for each in (edited.get(source.file) or ast.parse(source.text)).body:
-                if (key := (source.file, _position(each))) not in self.left_out:
-                    self.statement = None if source is self.sources[-1] else key
-                    value = run_statements([each], source.file, names, self.flags)
-        repr(value)  # the notebook shows it, so it is compared
+        *earlier, (file, cell) = trees.items()
+        for name, tree in earlier:
+            stops = ""  # the kernel's cell ended at a fault too, but perhaps not at another error
+            for each in (each for each in tree.body if _key(name, each) not in self.left_out):
+                try:
+                    if stops:
+                        errors[_key(name, each)] = stops
+                    else:
+                        run_statements([each], name, namespace, self.flags)
+                except Exception as error:
+                    if self.corrections is not None:
+                        raise
+                    errors[_key(name, each)] = summary(error)
+                    stops = summary(error) if type(error) is RuntimeError else ""
+        if self.corrections is None:
+            return state.state_of(namespace, self.names), errors
+        state.correct(namespace, self.names, self.corrections)
+        self.is_starting = False
+        repr(run_statements(cell.body, file, namespace, self.flags))  # it is shown, so compared
+        return None
 
 
 class _NoShell:
@@ -65,83 +86,103 @@ class _NoShell:
 
 class _Names(NamedTuple):
     reads: set[str]  # before it sets them
-    reads_later: set[str]  # in its functions, whenever they are called
     sets: set[str]
+    reads_later: set[str]  # in its functions, whenever they are called
+    sets_later: set[str]
 
 
-@dataclass
 class Replayer:
-    """Finds a replay that has the cell's fault, and is then the search's way to rerun."""
+    """Make it before the last of the `cells` runs. `last_lines` says where a cell stopped."""
 
-    shell: Any
-    cells: list[Cell]  # the last is the explained one
-    failed_on: dict[int, int]  # the line on which a cell raised in the kernel
-    rerun: Callable[[Replay, Plan], Result]
-    replay: Replay | None = None
-    failed: set[tuple[str, Position]] = field(default_factory=set)  # in a replay
-
-    def find(self, finding: Finding, seconds: float) -> str | None:
-        """The reason why there is none, if so."""
-        plan, reason = Plan([], SECONDS + int(5 * seconds), 2 * seconds), None
-        for with_uses in (True, False):  # rule 3
-            for _ in range(_MOST_FAILURES):
-                replay = self._replay(with_uses)
-                result = self.rerun(replay, plan)
-                if result.stopped_at is None:
-                    break
-                self.failed.add(result.stopped_at)  # rule 2
-                reason = reason or result.trouble
-            if result.finding and result.stopped_at is None and _is_same(result.finding, finding):
-                self.replay = replay
-                return None
-            reason = reason or result.trouble
-        return reason or "did not have the same fault"
-
-    def run(self, plan: Plan) -> Result:
-        assert self.replay
-        return self.rerun(self.replay, replace(plan, patience=plan.patience + SECONDS))
-
-    def _replay(self, with_uses: bool) -> Replay:
-        """Rule 1."""
-        *earlier, cell = self.cells
-        code = list(map(ast.dump, cell.statements))
-        earlier = [each for each in earlier if list(map(ast.dump, each.statements)) != code]
-        statements = {
-            key: (statement, _names_in([statement]))
-            for each in earlier
+    def __init__(self, shell: Any, cells: list[Cell], last_lines: dict[int, int]) -> None:
+        *self._earlier, self._cell = cells
+        self._flags = shell.compile.flags
+        self._namespace = {
+            name: value
+            for name, value in shell.user_ns.items()
+            if not name.startswith("__") and name not in shell.user_ns_hidden
+        }
+        self._statements = {
+            _key(each.source.file, statement): (statement, _names_in([statement]))
+            for each in self._earlier
             for statement in each.statements
-            if (key := (each.source.file, _position(statement))) not in self.failed
-            if (statement.end_lineno or 0) < self.failed_on.get(each.source.cell or 0, sys.maxsize)
+            if statement.lineno <= last_lines.get(each.source.cell or 0, sys.maxsize)
         }
-        defined = {
-            n for s, its in statements.values() if isinstance(s, _DEFINITIONS) for n in its.sets
+        self._defined = {
+            name: its
+            for statement, its in self._statements.values()
+            for name in (its.sets if isinstance(statement, _DEFINITIONS) else ())
         }
-        own = _names_in(cell.statements)
-        always, known = own.reads_later - own.sets, None
+        self._names = self._through_functions(_names_in(self._cell.statements)).reads
+        self._names |= self._needed(with_uses=False)[1]
+        self._names = {name for name in self._names if not name.startswith("__")}
+        self._names |= state.sharing_memory(self._namespace, self._names)
+        self._state = state.state_of(self._namespace, self._names)
+
+    def find(self, rerun: Callable[[Replay, Plan], Result], finding: Finding) -> Replay | str:
+        """A replay that has the cell's fault, or else the reason why there is none."""
+        code, plan = list(map(ast.dump, self._cell.statements)), Plan([], SECONDS, SECONDS)
+        attempts = {c.source.file for c in self._earlier if [*map(ast.dump, c.statements)] == code}
+        reason = ""
+        for with_uses in (False, True):  # rule 2
+            taken = self._needed(with_uses)[0]
+            result = rerun(self._replay(taken), replace(plan, is_observed=False))
+            if result.trouble:
+                return reason or result.trouble
+            found, errors = result.value
+            if isinstance(corrections := state.corrections(self._state, found), str):
+                causes = [text for key, text in errors.items() if key[0] not in attempts]
+                reason = f"left `{corrections}` unlike the kernel's"
+                reason += f", after {causes[0].partition('. ')[0]}" if causes else ""
+                continue
+            kept = {key for key in taken if key[0] not in attempts and key not in errors}  # rule 3
+            replay = replace(self._replay(kept), corrections=corrections)
+            result = rerun(replay, plan)
+            if result.finding and _is_same(result.finding, finding):
+                return replay
+            reason = result.trouble or "did not have the same fault"
+        return reason
+
+    def _replay(self, taken: set[Key]) -> Replay:
+        sources = [c.source for c in self._earlier if any(k[0] == c.source.file for k in taken)]
+        every = {_key(cell.source.file, each) for cell in self._earlier for each in cell.statements}
+        read = self._names.union(*(self._statements[key][1].reads for key in taken))
+        values = {name: self._namespace.get(name) for name in read}
+        modules = {name: each.__name__ for name, each in values.items() if type(each) is ModuleType}
+        return Replay(
+            [*sources, self._cell.source], every - taken, self._names, modules, self._flags
+        )
+
+    def _needed(self, with_uses: bool) -> tuple[set[Key], set[str]]:
+        """Rule 1. The statements, and the names that their functions read when they are called."""
+        always, known, taken = set[str](), None, set[Key]()
         while always != known:
-            known, needed, taken = set(always), set(own.reads), set()
-            for key, (statement, its) in reversed(statements.items()):
-                wanted = needed | always
-                may_change = _changed_by(statement) | (its.reads - defined if with_uses else set())
-                if (its.sets | may_change) & wanted or "*" in its.sets or _is_a_setting(statement):
+            known, needed = set(always), set(self._names)
+            for key, (statement, its) in reversed(self._statements.items()):
+                if not isinstance(statement, _DEFINITIONS):
+                    its = self._through_functions(its)
+                changes = _changed_by(statement) | its.sets
+                changes |= its.reads - self._defined.keys() if with_uses else set()
+                if changes & (needed | always) or "*" in its.sets or _is_a_setting(statement):
                     taken.add(key)
-                    is_certain = not hasattr(statement, "body") or isinstance(
-                        statement, _DEFINITIONS
-                    )
+                    is_certain = isinstance(statement, (*_DEFINITIONS, ast.Assign))
                     needed = (needed - its.sets if is_certain else needed) | its.reads
                     always |= its.reads_later
-        sources = [c.source for c in earlier if any(file == c.source.file for file, _ in taken)]
-        namespace = self.shell.user_ns
-        modules = {
-            n: m.__name__ for n in needed | always if type(m := namespace.get(n)) is ModuleType
-        }
-        left_out = {(c.source.file, _position(s)) for c in earlier for s in c.statements} - taken
-        return Replay([*sources, cell.source], left_out, modules, self.shell.compile.flags)
+        return taken, always
+
+    def _through_functions(self, names: _Names) -> _Names:
+        """With the global names that the functions which it may call read and set."""
+        reads, sets = list(names.reads), set(names.sets)
+        for name in reads:  # which grows as we go
+            if called := self._defined.get(name):
+                reads += called.reads_later - {*reads}
+                sets |= called.sets_later
+        return names._replace(reads=set(reads), sets=sets)
 
 
 def _names_in(statements: list[ast.stmt]) -> _Names:
     """From the bytecode, which has settled which names are global."""
-    names, flags = _Names(set(), set(), set()), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    names, flags = _Names(set(), set(), set(), set()), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     for statement in statements:
         try:
             code = compile(ast.Module([statement], []), "", "exec", flags, dont_inherit=True)
@@ -154,9 +195,10 @@ def _names_in(statements: list[ast.stmt]) -> _Names:
                 names.reads.add(each.argval)
             elif each.opname in ("STORE_NAME", "STORE_GLOBAL"):
                 names.sets.add(each.argval)
-        inner = (each for part in codes_in(code) for each in dis.get_instructions(part))
+        inner = [each for part in codes_in(code) for each in dis.get_instructions(part)]
         later = {each.argval for each in inner if each.opname in ("LOAD_NAME", "LOAD_GLOBAL")}
         names.reads_later.update(later)
+        names.sets_later.update(each.argval for each in inner if each.opname == "STORE_GLOBAL")
         names.reads.update(later - names.sets)
     return names
 
@@ -173,8 +215,8 @@ def _is_a_setting(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("torch.set_")
 
 
-def _position(statement: ast.stmt) -> Position:
-    return statement.lineno, statement.col_offset, statement.end_lineno, statement.end_col_offset
+def _key(file: str, node: ast.stmt) -> Key:
+    return file, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def _is_same(one: Finding, other: Finding) -> bool:

@@ -205,7 +205,7 @@ class _Server:
                 Trial(request.program, request.plan, leave).run()
             except BaseException as error:
                 what = summary(error).partition(". ")[0].rstrip(".")  # the rest is advice
-                leave(Result(trouble=f"ended with {what}", stopped_at=request.program.statement))
+                leave(Result(trouble=f"ended with {what}"))
 
         _, status = os.waitpid(_fork(work), 0)
         if file.exists():

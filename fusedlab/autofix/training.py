@@ -49,7 +49,7 @@ class Gradient(NamedTuple):
     term: Term
     parameter: Parameter
     norm: float
-    is_carried: bool  # the term was computed before the previous backward
+    is_carried: bool  # the term is older than the last time that this line ran backward
     is_outdated: bool  # it was computed from the parameter as it was before a step
 
 
@@ -82,6 +82,7 @@ class TrainingObserver(Observer):
         self._leaves: dict[int, _Leaf] = {}
         self._names: dict[int, tuple[Tensor, Parameter]] = {}
         self._terms: dict[Place | None, Term] = {}
+        self._last_run: dict[Place | None, int] = {}
         self._unused: list[Gradient] = []
         self._depth, self._has_stepped, self._mark = 0, False, object()
 
@@ -137,10 +138,15 @@ class TrainingObserver(Observer):
 
     def _measure(self, call: Call) -> None:
         """Rule 2."""
-        roots, root_gradients, _, _, inputs = call.args[:5]
+        roots, root_gradients, _, makes_graph, inputs = call.args[:5]
+        is_returned = not call.kwargs.get("accumulate_grad", True)
         number = len(self._training.losses)
         self._training.losses.append(list(map(sketch_of, tensors_in(roots))))
-        terms = dict(self._terms_of(map(_edge, roots), number))
+        if is_returned and makes_graph:  # the result is part of a later loss, as in a penalty
+            return
+        place = self._locator.here()
+        terms = dict(self._terms_of(map(_edge, roots), self._last_run.get(place, -1)))
+        self._last_run[place] = number
         weights = _weights(roots, root_gradients, list(terms))
         parts: dict[tuple[Term, bool], dict[GradientEdge, Tensor]] = {}
         for (edge, kind), weight in zip(terms.items(), weights, strict=True):
@@ -157,14 +163,13 @@ class TrainingObserver(Observer):
             for leaf, values in zip(leaves, found, strict=True):
                 if values is not None:
                     norm, is_outdated = sketch_of(values).norm, id(leaf.tensor) in outdated
-                    is_returned = not call.kwargs.get("accumulate_grad", True)
                     where = self._training.gradients if is_returned else leaf.waiting
                     where.append(Gradient(number, term, leaf.name, norm, is_carried, is_outdated))
 
     def _terms_of(
-        self, roots: Iterable[GradientEdge], backward: int
+        self, roots: Iterable[GradientEdge], last_run: int
     ) -> Iterator[tuple[GradientEdge, tuple[Term, bool]]]:
-        """Rule 1. Each with whether it is older than the previous backward."""
+        """Rule 1. Each with whether it is older than that backward pass."""
         waiting, seen = list(roots)[::-1], set()
         module = self._module_of(waiting[0].node)
         while waiting:
@@ -180,7 +185,7 @@ class TrainingObserver(Observer):
             if _is_a_sum(node) and not is_whole:
                 waiting += _inputs(node)[::-1]
             else:
-                yield edge, (term, self._origin(node).backward < backward)
+                yield edge, (term, self._origin(node).backward <= last_run)
 
     def _origin(self, node: Node) -> _Origin:
         return node.metadata.get(self._mark) or _Origin(None, 0, {})
@@ -197,6 +202,8 @@ class TrainingObserver(Observer):
             # The caller's line tells apart the losses that one function computes.
             at = 1 if place and len(codes) > 1 and codes[0][0] == "Return" else 0
             label = textwrap.shorten(codes[at][1], 60, placeholder=" ...") if codes else "the loss"
+            if label in self._training.labels.values() and codes[at][0].isidentifier():
+                label = f"{codes[at][0]} = {label}" if codes[at][0] != "Expr" else label
             self._training.labels.setdefault(term, label)
         return self._terms[place]
 

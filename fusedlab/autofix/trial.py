@@ -48,6 +48,7 @@ class Plan:
     expected: list[Moment] | None = None  # or instead where it differs from these, or they end
     snapshots: bool = False  # if so, no saved tensor can be overwritten, and no fault is looked for
     retains_graphs: bool = False  # with snapshots: nor can a graph be freed
+    is_observed: bool = True
     known_terms: frozenset[Term] | None = None  # if given, it measures what each loss term trains
 
 
@@ -60,7 +61,8 @@ class Result:
     stale_graph: StaleGraph | None = None
     training: Training | None = None
     trouble: str | None = None  # why the run says nothing, such as an error of its own
-    stopped_at: Any = None  # the statement of an earlier cell that it did not get past
+    passes: int = 0  # of backward, without those of a notebook's earlier cells
+    value: Any = None  # of a run that is not observed
 
     @property
     def passed(self) -> bool:
@@ -68,8 +70,7 @@ class Result:
 
     @property
     def extent(self) -> str:
-        passes = sum(moment.seen is Seen.GRADIENTS for moment in self.moments)
-        count = f"{passes} backward pass{'es' * (passes != 1)}"
+        count = f"{self.passes} backward pass{'es' * (self.passes != 1)}"
         is_cut = self.moments[-1].seen is Seen.CUT
         return f"up to the end of its first {count}" if is_cut else f"to its end ({count})"
 
@@ -92,6 +93,8 @@ class Trial:
         plan = self._plan
         _make_repeatable()
         signal.alarm(plan.patience)
+        if not plan.is_observed:
+            self._leave(Result(value=self._program.run({})))
         register_module_forward_hook(self._module_ran)
         self._note_where_modules_are_built()
         exit_now = os._exit
@@ -142,7 +145,8 @@ class Trial:
         moments.append(moment)
         if moment.seen is Seen.GRADIENTS:
             self._passes += 1
-            if self._program.statement is None:
+            if not self._program.is_starting:
+                self._result.passes += 1
                 signal.alarm(self._plan.patience)
                 self._deadline = min(self._deadline, time.monotonic() + self._plan.seconds)
         if moment.seen in (Seen.GRADIENTS, Seen.STEP) and self._is_over():
@@ -163,7 +167,9 @@ class Trial:
         self._interceptor.tell(self._tracer.stepped, optimizer)
 
     def _found(self, finding: Finding, recorder: Recorder) -> None:
-        result = Result(finding=finding, stopped_at=self._program.statement)
+        if self._program.is_starting:  # a silent fault of an earlier cell
+            return
+        result = Result(finding=finding)
         result.writer_built_at = self._built_at.get(_call_site(finding.written_at))
         if row_of(finding).has_choices:
             result.stale_graph = stale_graph_of(finding, recorder.trace, self._passes)

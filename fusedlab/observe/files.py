@@ -370,6 +370,14 @@ def _replaced(replacements: dict[int, Function]) -> Iterator[None]:
                 if new := replacements.get(id(value.__func__ if is_static else value)):
                     stack.callback(setattr, owner, name, value)
                     setattr(owner, name, staticmethod(new) if is_static else new)
+        # NumPy keeps `open` in a dict. A class's dict may not be changed behind its back.
+        originals = (each.__wrapped__ for each in replacements.values())  # type: ignore[attr-defined]
+        for table in gc.get_referrers(*originals):
+            if type(table) is dict and "__module__" not in table and "__wrapped__" not in table:
+                for key, value in table.copy().items():
+                    if new := replacements.get(id(value)):
+                        stack.callback(table.__setitem__, key, value)
+                        table[key] = new
         yield
 
 

@@ -124,6 +124,35 @@ def test_fix_reaches_earlier_cells_and_replays_only_what_is_needed(shell):
         shell.user_ns["net"](torch.ones(2)).sum().backward()
 
 
+ALIASED = """y = w.exp()
+z = y if settings["keep"] else y * 1
+y += 1
+(y * z).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "def configure(**new):\n    settings.update(new)\nconfigure(keep=True)",
+        "while True:\n    settings.update(keep=True)\n    raise KeyboardInterrupt",
+    ],
+    ids=["by a helper", "by a loop that was stopped"],
+)
+def test_a_proof_is_for_the_kernels_settings(shell, change):
+    run(shell, "def start():\n    global w\n    w = torch.ones(2, requires_grad=True)")
+    run(shell, "start()\nsettings = {'keep': False}")
+    run(shell, change)
+    run(shell, ALIASED)  # it fails, and then the user adds the magic
+    assert "+y = w.exp().clone()" in run(shell, "%%explain --diff\n" + ALIASED).result.patch.diff
+
+
+def test_no_patch_for_a_state_that_cannot_be_replayed(shell):
+    shell.push({"given": torch.ones(2, requires_grad=True)})
+    patch = run(shell, "%%explain --diff\ngiven.exp().add_(1).sum().backward()").result.patch
+    assert (patch.changes, "`given`" in patch.verdict) == ([], True)
+
+
 def test_a_choice_can_be_in_an_earlier_cell(shell):
     run(shell, "student, teacher = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)")
     run(shell, "optimizer = torch.optim.SGD(student.parameters())")

@@ -199,6 +199,7 @@ print(list(DataLoader(torch.ones(2, 3), num_workers=1, multiprocessing_context="
         "os.rename('old', 'older'); assert [p.name for p in Path('older').iterdir()] == ['w.pt']",
         "log = open('log', 'a+'); log.write('b'); log.seek(0); assert log.read() == 'ab'",
         "type('Store', (), {'remove': os.remove})().remove('log')",
+        "assert not Path('w').exists(); __import__('numpy').savetxt('w', [1])",
         "sqlite3.connect('runs.db').execute('create table runs(lr)').connection.close()",
     ],
 )
