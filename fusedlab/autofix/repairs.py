@@ -424,12 +424,12 @@ def _retain_graph(finding: Finding) -> list[Repair | None]:
     statement, site = Statement.at(line), Site.at(line)
     if not (statement and site and isinstance(call := site.node, ast.Call)):
         return []
-    # The result of `grad` then has a graph, which changes what a later loss trains.
+    warnings = {"create_graph": " Later losses then train through its result, so they differ."}
     flags = ["retain_graph", *["create_graph"] * ast.unparse(call.func).endswith("grad")]
     return [
         _repair(
             Action.RETAIN_GRAPH,
-            f"Pass `{flag}=True` on {statement}.",
+            f"Pass `{flag}=True` on {statement}.{warnings.get(flag, '')}",
             _with_argument(site.source, call, flag, "True"),
         )
         for flag in flags

@@ -72,7 +72,7 @@ class _Leaf:
     name: Parameter
     checksum: int | None
     had_gradient: bool = False  # after the last backward; two terms may cancel
-    waiting: list[Gradient] = field(default_factory=list)  # in its `.grad`
+    waiting: list[Gradient] = field(default_factory=list)  # for a step
 
 
 class TrainingObserver(Observer):
@@ -138,12 +138,9 @@ class TrainingObserver(Observer):
 
     def _measure(self, call: Call) -> None:
         """Rule 2."""
-        roots, root_gradients, _, makes_graph, inputs = call.args[:5]
-        is_returned = not call.kwargs.get("accumulate_grad", True)
+        roots, root_gradients, _, _, inputs = call.args[:5]
         number = len(self._training.losses)
         self._training.losses.append(list(map(sketch_of, tensors_in(roots))))
-        if is_returned and makes_graph:  # the result is part of a later loss, as in a penalty
-            return
         place = self._locator.here()
         terms = dict(self._terms_of(map(_edge, roots), self._last_run.get(place, -1)))
         self._last_run[place] = number
@@ -163,8 +160,8 @@ class TrainingObserver(Observer):
             for leaf, values in zip(leaves, found, strict=True):
                 if values is not None:
                     norm, is_outdated = sketch_of(values).norm, id(leaf.tensor) in outdated
-                    where = self._training.gradients if is_returned else leaf.waiting
-                    where.append(Gradient(number, term, leaf.name, norm, is_carried, is_outdated))
+                    gradient = Gradient(number, term, leaf.name, norm, is_carried, is_outdated)
+                    leaf.waiting.append(gradient)
 
     def _terms_of(
         self, roots: Iterable[GradientEdge], last_run: int
