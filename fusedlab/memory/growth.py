@@ -2,8 +2,8 @@
 
 1. It sets no saved-tensor hook, since one that detaches would undo a cycle. It sees each call's
    tensors, what new nodes saved, and the gradient that goes into each node.
-2. A step ends when an optimizer steps, or when the program calls a model or backward from the same
-   place again. In a loop that does neither, any line that comes again ends one.
+2. A step ends when an optimizer steps, or when the program calls the same model or backward from
+   the same place again. In a loop that does neither, any line that comes again ends one.
 3. Within one call of a model, or in backward, no step ends.
 4. If backward runs nodes from earlier steps, those steps were one forward pass, and no growth.
 """
@@ -65,6 +65,8 @@ class GrowthRecorder(Observer):
         self.older = Site(None)  # what was there before, or was loaded with no call
         self._locator, self._mark = Locator(root), object()
         self._thread, self._open_calls, self._backwards = threading.get_ident(), 0, 0
+        self._model = 0  # the id of the outermost running module
+        self._arrivals: dict[tuple[Site, int], int] = {}  # in this step, each with its unit
         self._ran: dict[Site, None] = {}
         self._oldest_used = 0  # the step of the oldest node that this backward pass has run
         self._has_trained = False  # since the last step ended
@@ -95,6 +97,15 @@ class GrowthRecorder(Observer):
         nodes = filter(None, graph.nodes_of([tensor]))
         return next(map(self.record_of, nodes), None) or self._find(tensor)
 
+    def is_carried(self, tensor: Tensor, node: Node) -> bool:
+        """Whether a later step has read a tensor like this one, as it does a hidden state."""
+        made = self.record_of(node)
+        return (
+            made is not None
+            and not tensor.is_nested
+            and made.site.carried.get(node.name()) == tensor.shape
+        )
+
     def before(self, call: Call) -> None:
         place = self._locator.here()
         site = call.notes = self.sites.get(place) or self.sites.setdefault(place, Site(place))
@@ -123,8 +134,12 @@ class GrowthRecorder(Observer):
         if call.kind == "backward":
             results += self._after_backward(call, site)
         was_saved = is_written and (old := self._find(call.tensors[0])) and old.is_saved
+        own = [live for live in map(self._find, call.tensors) if live and live.site is site]
         for tensor in results:
-            self._see(tensor, site)
+            if (new := self._see(tensor, site)) and new not in own and new.site is site:
+                site.extends_itself |= any(
+                    0 < old.bytes < new.bytes and old.run == new.run - 1 for old in own
+                )
         nodes = self._see_nodes(results, site)
         if site.runs < _CHECKS_FOR_A_CYCLE and (nodes or call.name == Op.REGISTER_HOOK):
             self._look_for_cycle(call, results, nodes, bool(was_saved))
@@ -142,6 +157,7 @@ class GrowthRecorder(Observer):
         for site in due:
             del self._ran[site]
         self.step += 1
+        self._arrivals.clear()
         self.curve.add(StepSample(self.steps, +self.alive))
         self.made.add(self._made)
         self._made, self._has_trained = 0, False
@@ -159,8 +175,10 @@ class GrowthRecorder(Observer):
 
     def _arrive(self, site: Site, place: Place, call: Call) -> None:
         """Rules 2 and 3."""
-        self._unit += _begins_a_unit() if place.module else 1
-        comes_again = site.last_step == self.step and site.last_unit != self._unit
+        model = _model_just_called() if place.module else 0
+        self._unit += model is not None
+        self._model = self._model if model is None else model
+        comes_again = self._arrivals.get((site, self._model), self._unit) != self._unit
         if place.module or call.kind == "backward":
             if not self._model_loops:  # loops up to here have set things up
                 self.setup_steps, self.curve, self.made = self.step, Series(), Series()
@@ -172,7 +190,7 @@ class GrowthRecorder(Observer):
             is_over_weights = any(isinstance(each, nn.Parameter) for each in call.tensors)
             if threading.get_ident() == self._thread and not is_over_weights:
                 self.end_step(None)
-        site.last_step, site.last_unit = self.step, self._unit
+        site.last_step, self._arrivals[site, self._model] = self.step, self._unit
 
     def _end(self, call: Call) -> None:
         self._open_calls -= 1
@@ -182,12 +200,12 @@ class GrowthRecorder(Observer):
 
     def _after_backward(self, call: Call, site: Site) -> list[Tensor]:
         """The gradients that have a graph of their own."""
-        self._has_trained = True
+        roots, _, _, creates_graph, *_ = call.args
+        self._has_trained |= not creates_graph or self._oldest_used < self.step
         if self._oldest_used < self.step:  # rule 4
             for each in self.sites.values():
                 if each.last_step >= self._oldest_used:
                     each.wait_for_backward()
-        roots, _, _, creates_graph, *_ = call.args
         if not (creates_graph and call.kwargs.get("accumulate_grad")):
             return []
         leaves = graph.leaves_among(graph.behind(graph.roots_of(roots))).values()
@@ -223,9 +241,15 @@ class GrowthRecorder(Observer):
     def _read(self, tensor: Tensor, reader: Site) -> None:
         if (live := self._see(tensor, reader)) is None:
             return
-        if live.site is reader:
-            reader.extends_itself |= live.step < self.step
-        elif live.read_in != self.step:
+        if (
+            tensor.requires_grad
+            and not tensor.is_nested
+            and (node := next(iter(graph.nodes_of([tensor])), None))
+        ):
+            made = self.record_of(node)
+            if made and made.step < self.step:
+                made.site.carried[node.name()] = tensor.shape
+        if live.site is not reader and live.read_in != self.step:
             live.read_in = self.step
             live.site.bytes_read += live.bytes
             live.site.is_read_later |= live.step < self.step - 1
@@ -289,17 +313,17 @@ def _tell(
         recorder.interceptor.tell(recorder._node_runs, site, step, gradients)
 
 
-def _begins_a_unit() -> bool:
-    """True once for each call of a model. To keep its frame would keep its tensors, so flag it."""
+def _model_just_called() -> int | None:
+    """Its id, once for each call. To keep the call's frame would keep its tensors, so flag it."""
     frame: FrameType | None = sys._getframe()
     outermost = None
     while frame is not None:
         outermost = frame if frame.f_code is internals.MODULE_CALL else outermost
         frame = frame.f_back
     if outermost is None or not outermost.f_trace_lines:
-        return False
+        return None
     outermost.f_trace_lines = False
-    return True
+    return id(outermost.f_locals["self"])
 
 
 @lru_cache(maxsize=4096)

@@ -1,14 +1,14 @@
 """Who holds each live storage and node, by the user's own name for it.
 
 1. The walk starts from the user's variables. Libraries' globals come second, as they take longer.
-2. A node belongs to the tensor that is the fewest edges from it. So a carried state is named, and
-   not the loss that was computed from it.
+2. A node belongs to the tensor that is the fewest edges from it, but a tensor that is carried from
+   step to step comes first. So a hidden state is named, and not the loss that came from it.
 3. The holder is the innermost object that has the tensors of most steps: a list, not its item.
 """
 
 import gc
 import sys
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -31,6 +31,8 @@ _MOST_OBJECTS = 300_000
 _MOST_STEPS = 0.75  # rule 3
 _FEWEST_RUNS = 3  # that a pile spans. A variable from the last step spans two.
 _HIDDEN = object()  # the key of a member for which Python has no syntax, such as a cache's entry
+_OF_IPYTHON = ("get_ipython", "exit", "quit")
+_TOOLS = tuple(f"fusedlab.{name}" for name in ("memory", "observe", "cli", "magic", "autofix"))
 _TENSOR_FIELDS = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 
 
@@ -69,29 +71,42 @@ class Pile:
         if claim and isinstance(live, LiveStorage):
             if claim.is_in_graph:
                 self.graph_bytes += live.bytes
-            elif isinstance(tensor := claim.found.value, Tensor):
-                self.view_bytes += max(live.bytes - tensor.nbytes, 0)
+            else:
+                views = (v for v in objects_to(claim.found) if isinstance(v, (Tensor, np.ndarray)))
+                self.view_bytes += max(
+                    live.bytes - min((v.nbytes for v in views), default=live.bytes), 0
+                )
 
 
 def claims_on(
-    recorder: GrowthRecorder, frames: list[FrameType], in_libraries: bool = False
+    recorder: GrowthRecorder, frames: list[FrameType], more_roots: dict[Root, object]
 ) -> dict[Live, Claim]:
     """Rules 1 and 2. The frames come outermost first."""
     claims: dict[Live, Claim] = {}
-    waiting: deque[tuple[Node, Found]] = deque()
-    roots: Any = dict(_roots(frames, in_libraries))
+    carried, others = list[tuple[Node, Found]](), list[tuple[Node, Found]]()
+    roots: Any = dict(_users_roots(frames)) | more_roots
     for found in walk(roots, _members, _MOST_OBJECTS):
         value, storage = found.value, None
         if issubclass(type(value), Tensor) and not nn.parameter.is_lazy(value):
             storage = internals.storage_of(value)
-            waiting += ((node, found) for node in graph.nodes_of([value]) if node)
+            for node in filter(None, graph.nodes_of([value])):
+                (carried if recorder.is_carried(value, node) else others).append((node, found))
         elif type(value) is UntypedStorage:
             storage = value
         elif hasattr(type(value), "next_functions"):
-            waiting.append((value, found))
+            others.append((value, found))
         if live := recorder.storages.get(storage):
             claims.setdefault(live, Claim(found, False))
     seen: set[Node] = set()
+    for starts in (carried, others):
+        for each, found in _behind(recorder, deque(starts), seen):
+            claims.setdefault(each, Claim(found, True))
+    return claims
+
+
+def _behind(
+    recorder: GrowthRecorder, waiting: deque[tuple[Node, Found]], seen: set[Node]
+) -> Iterator[tuple[Live, Found]]:
     while waiting:
         node, found = waiting.popleft()
         if node in seen:
@@ -100,11 +115,9 @@ def claims_on(
         held = [*saved_tensors(node), *(t for t in [graph.leaf_of(node)] if t is not None)]
         held += [t.grad for t in held if graph.is_leaf(t) and t.grad is not None]
         storages = (recorder.storages.get(internals.storage_of(tensor)) for tensor in held)
-        for each in filter(None, (recorder.record_of(node), *storages)):
-            claims.setdefault(each, Claim(found, True))
+        yield from ((each, found) for each in (recorder.record_of(node), *storages) if each)
         earlier = (*(each for each, _ in node.next_functions), *graph.nodes_of(held))
         waiting += ((each, found) for each in earlier if each is not None)
-    return claims
 
 
 def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[Live, Found | None]:
@@ -117,10 +130,17 @@ def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[L
     holders: dict[Live, Found | None] = {}
     for live, way in ways.items():
         count = len(runs[id(way[0] if way else None)])
-        if count >= _FEWEST_RUNS or (site.extends_itself and isinstance(live, LiveStorage)):
+        is_latest = isinstance(live, LiveStorage) and live.run >= site.runs - 1
+        if count >= _FEWEST_RUNS or (site.extends_itself and is_latest):
             inner = (each for each in reversed(way) if len(runs[id(each)]) >= _MOST_STEPS * count)
             holders[live] = next(inner, None)
-    return holders
+    parents = Counter(
+        id(each.parent) for each in {id(h): h for h in holders.values() if h}.values()
+    )
+    return {
+        live: each.parent if each and each.parent and parents[id(each.parent)] > 2 else each
+        for live, each in holders.items()
+    }  # such as a dict with an average of each weight
 
 
 def outer_holder(found: Found) -> Found:
@@ -163,19 +183,33 @@ def _way_to(found: Found) -> list[Found]:
     return way[::-1]
 
 
-def _roots(frames: list[FrameType], in_libraries: bool) -> Iterator[tuple[Root, Any]]:
-    modules = {name: each for name, each in list(sys.modules.items()) if name != "builtins"}
-    scopes = {id(frame.f_globals): ("", frame.f_globals) for frame in frames}
-    for name, module in modules.items():
-        is_ours = name.partition(".")[0] == "fusedlab"
-        is_module = issubclass(type(module), ModuleType) and not is_ours
-        if is_module and (in_libraries or is_users_module(module)):
-            prefix = "" if name == "__main__" else f"{name}."
-            scopes.setdefault(id(vars(module)), (prefix, vars(module)))
-    for prefix, names in scopes.values():
+def root_of(found: Found) -> Any:
+    return _way_to(found)[0].key
+
+
+def library_roots() -> dict[Root, object]:
+    return dict(_globals_of(_modules(are_users=False)))
+
+
+def _modules(are_users: bool) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, module in list(sys.modules.items()):
+        is_skipped = name.partition(".")[0] in ("fusedlab", "builtins")
+        is_module = issubclass(type(module), ModuleType) and not is_skipped
+        if is_module and is_users_module(module) == are_users:
+            yield "" if name == "__main__" else f"{name}.", vars(module)
+
+
+def _globals_of(scopes: Iterable[tuple[str, dict[str, Any]]]) -> Iterator[tuple[Root, Any]]:
+    for prefix, names in scopes:
         for name, value in list(names.items()):
-            if not name.startswith("__") and name not in ("get_ipython", "exit", "quit"):
+            if not name.startswith("__") and name not in _OF_IPYTHON:
                 yield Root(prefix + name, names), value
+
+
+def _users_roots(frames: list[FrameType]) -> Iterator[tuple[Root, Any]]:
+    running = {id(frame.f_globals): ("", frame.f_globals) for frame in frames}
+    others = (each for each in _modules(are_users=True) if id(each[1]) not in running)
+    yield from _globals_of([*running.values(), *others])
     for frame in frames:
         if frame.f_code.co_name != "<module>":
             yield from ((Root(k, frame.f_code), v) for k, v in variables_of(frame).items())
@@ -187,10 +221,10 @@ def _roots(frames: list[FrameType], in_libraries: bool) -> Iterator[tuple[Root, 
 def _members(value: Any) -> Iterable[tuple[object, Any]]:
     """All that an object keeps alive, but no way into a library's code or into this tool."""
     kind = type(value)
-    if issubclass(kind, (ModuleType, CodeType)) or kind.__module__.startswith(_TOOLS):
+    if issubclass(kind, (ModuleType, CodeType)) or str(kind.__module__).startswith(_TOOLS):
         return ()
     if issubclass(kind, type):
-        is_users = is_users_module(sys.modules.get(value.__module__))
+        is_users = is_users_module(sys.modules.get(str(value.__module__)))
         return members(value) if is_users else ()
     if issubclass(kind, Tensor):
         has_grad = graph.is_leaf(value) or value.retains_grad
@@ -217,9 +251,6 @@ def _members(value: Any) -> Iterable[tuple[object, Any]]:
     named = {id(each) for _, each in found}
     hidden = [each for each in gc.get_referents(value) if id(each) not in named]
     return found + [(_HIDDEN, each) for each in hidden if not _is_globals(each)]
-
-
-_TOOLS = tuple(f"fusedlab.{name}" for name in ("memory", "observe", "cli", "magic", "autofix"))
 
 
 def _is_globals(value: object) -> bool:

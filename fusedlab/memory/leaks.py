@@ -10,6 +10,7 @@
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import pairwise
 from statistics import median_low
 from types import FrameType
 from typing import NamedTuple
@@ -91,6 +92,7 @@ class _Share(NamedTuple):
     bytes_per_step: float
     of_level: int  # the site's, at that moment
     part: float  # of what all piles have from the site
+    waited_for_backward: bool
 
 
 @dataclass
@@ -104,12 +106,14 @@ class _Suspect:
     made_last_at: Place | None = None  # the tensor that is kept
     cycle: Cycle | None = None
     limit: int | None = None
+    look: int = 0  # the one at which it was seen
 
 
 class LeakFinder(GrowthListener):
     def __init__(self, recorder: GrowthRecorder) -> None:
         self.follower = LineFollower()
-        self._recorder = recorder
+        self._recorder, self._looks = recorder, 0
+        self._libraries: dict[holders.Root, object] | None = None  # globals that lead to a pile
         self._suspects: dict[object, _Suspect] = {}
 
     def step_ended(self, risen: list[Site], by: Optimizer | Site | None) -> None:
@@ -123,22 +127,26 @@ class LeakFinder(GrowthListener):
         rising = {site for site in recorder.sites.values() if site.rises.count >= FEWEST_RISES}
         if not any(site.bytes or site.nodes for site in rising):
             return
-        piles = self._piles(rising, claims_on(recorder, frames))
-        if None in piles:
-            piles = self._piles(rising, claims_on(recorder, frames, in_libraries=True))
+        piles = self._piles(rising, claims_on(recorder, frames, self._libraries or {}))
+        if None in piles and self._libraries is None:  # once, since it takes a second or two
+            every = holders.library_roots()
+            piles = self._piles(rising, claims_on(recorder, frames, every))
+            used = (holders.root_of(pile.holder) for pile in piles.values() if pile.holder)
+            self._libraries = {root: every[root] for root in used if root in every}
         graphs = [pile for pile in piles.values() if pile.holder and pile.graph_bytes]
         if graphs and None in piles:  # some nodes, such as CopySlices, hide what they saved
             largest = max(graphs, key=lambda pile: pile.graph_bytes)
             for live in (live for lives in piles.pop(None).members.values() for live in lives):
                 largest.add(live, None)
-        counts = Counter[Site]()
+        counts, self._looks = Counter[Site](), self._looks + 1
         for pile in piles.values():
             counts.update({site: len(lives) for site, lives in pile.members.items()})
         for key, pile in piles.items():
             shares = {s: _share(s, lives, counts[s]) for s, lives in pile.members.items()}
             suspect = self._suspect(pile, shares, key if isinstance(key, Cycle) else None)
+            suspect.look = self._looks
             self._remember(key, suspect)
-            if follows and pile.holder and suspect.name and not suspect.cycle:
+            if follows and pile.holder and suspect.name:
                 self.follower.follow(suspect.name, pile.holder)
 
     def verdicts(self) -> tuple[list[Leak], list[tuple[Leak, str]]]:
@@ -146,7 +154,7 @@ class LeakFinder(GrowthListener):
         leaks, others = [], []
         for suspect in self._suspects.values():
             shares = {s: share for s, share in suspect.shares.items() if _counts(s, suspect)}
-            if shares:
+            if any(share.bytes_per_step or share.nodes for share in shares.values()):
                 leak = self._leak(replace(suspect, shares=shares))
                 if reason := self._excuse(suspect, leak, list(shares)):
                     others.append((leak, reason))
@@ -187,20 +195,19 @@ class LeakFinder(GrowthListener):
         return _Suspect(name, kind, shares, name_of(pile.example), place, limit=_limit(pile.holder))
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
-        """A pile that has a new name, as after a `return`, takes the place of the old one."""
+        """After a `return`, a pile may go by another name. One that the user could type stays."""
         for other_key, other in list(self._suspects.items()):
-            is_same = other_key == key or other.shares.keys() <= suspect.shares.keys()
-            if other_key == key and _size(other) > _size(suspect):
-                return
-            if is_same and all(
-                suspect.shares[s].of_level > share.of_level
-                for s, share in other.shares.items()
-                if s in suspect.shares
-            ):
+            shared = other.shares.keys() & suspect.shares.keys()
+            if not any(_is_current(site, other) for site in other.shares):
                 del self._suspects[other_key]
-                kept_at = self.follower.kept_at
-                if suspect.name and (place := kept_at.get(other.name or "")):
-                    suspect.made_last_at = place
+            elif other_key == key and _size(other) > _size(suspect):
+                return
+            elif other_key != key and other.look < suspect.look and shared:
+                if _size(other, shared) > _size(suspect, shared):
+                    continue  # two holders, such as a loop that has ended and one that runs
+                del self._suspects[other_key]
+                if other.name and ".__" in (suspect.name or ""):
+                    suspect.name = other.name
         self._suspects[key] = suspect
 
     def _leak(self, suspect: _Suspect) -> Leak:
@@ -263,7 +270,7 @@ def holdings_of(
     recorder: GrowthRecorder, frames: list[FrameType], since_start: bool = False
 ) -> list[Holding]:
     """Everything that is alive, by holder, the largest first."""
-    claims = claims_on(recorder, frames)
+    claims = claims_on(recorder, frames, {})
     sites: defaultdict[str | None, Counter[Site]] = defaultdict(Counter)
     for live in recorder.storages.values():
         if live.bytes and not (since_start and live.site is recorder.older):
@@ -281,7 +288,14 @@ def _is_due(rises: int) -> bool:
     )
 
 
+def _is_current(site: Site, suspect: _Suspect) -> bool:
+    """Not if it turned out to be seen in the middle of a forward pass."""
+    return site.waits_for_backward == suspect.shares[site].waited_for_backward
+
+
 def _counts(site: Site, suspect: _Suspect) -> bool:
+    if not _is_current(site, suspect):
+        return False
     if site.place and site.place.in_optimizer and suspect.kind is LeakKind.TENSORS:
         return False  # its state, as more layers are trained
     was_long = site.was_released and site.rises.count >= _LONG_LOOP
@@ -290,16 +304,27 @@ def _counts(site: Site, suspect: _Suspect) -> bool:
 
 def _share(site: Site, lives: list[Live], in_all_piles: int) -> _Share:
     storages = [live for live in lives if isinstance(live, LiveStorage)]
-    nbytes, runs = sum(live.bytes for live in storages), [live.run for live in storages] or [0]
-    span = site.runs if site.extends_itself and len(storages) < 3 else max(runs) - min(runs) + 1
-    rate = nbytes / max(span, 1) if span > 2 else 0
-    return _Share(
-        nbytes, len(lives) - len(storages), rate, site.bytes + site.nodes, len(lives) / in_all_piles
+    nbytes, nodes = sum(live.bytes for live in storages), len(lives) - len(storages)
+    rate = (
+        nbytes / max(site.runs, 1) if site.extends_itself and len(storages) < 3 else _rate(storages)
     )
+    part = len(lives) / in_all_piles
+    return _Share(nbytes, nodes, rate, site.bytes + site.nodes, part, site.waits_for_backward)
 
 
-def _size(suspect: _Suspect) -> int:
-    return sum(share.bytes + share.nodes for share in suspect.shares.values())
+def _rate(storages: list[LiveStorage]) -> float:
+    """Bytes a step: the median, over the runs of the site that made them."""
+    sizes, steps = Counter[int](), dict[int, int]()
+    for live in storages:
+        sizes[live.run] += live.bytes
+        steps[live.run] = live.step
+    rates = [sizes[a] / max(steps[b] - steps[a], 1) for a, b in pairwise(sorted(sizes))]
+    return median_low(rates) if len(rates) > 1 else 0
+
+
+def _size(suspect: _Suspect, sites: set[Site] | None = None) -> int:
+    shares = (suspect.shares[site] for site in sites or suspect.shares)
+    return sum(share.bytes + share.nodes for share in shares)
 
 
 def _line_of(site: Site) -> object:

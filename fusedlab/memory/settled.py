@@ -1,7 +1,7 @@
 """`measure` for one step in the middle of a run: the second, when the optimizer has its state."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import Any
 
@@ -25,7 +25,8 @@ class SettledStep(GrowthListener):
         self.has_optimizer = False
         self._recorder, self._root = recorder, root
         self._began_with: int | None = None  # by id, which keeps no optimizer alive
-        self._is_training = self._is_due = self._is_complete = False
+        self._is_training = self._is_due = self._is_complete = self._has_profiler = False
+        self._is_starting = False
         self._running: ExitStack | None = None
         self._reports: list[MemoryReport] = []
         self.patches = Patches(
@@ -48,19 +49,20 @@ class SettledStep(GrowthListener):
     def between_calls(self) -> None:
         if self._is_due or self._is_complete:
             self.stop()
-        if self._is_due and not profiler.is_running():
+        if self._is_due and not (self._has_profiler or profiler.is_running()):
             with ExitStack() as stack:
-                older = self._recorder.storages.items()
-                held = [(storage, live.is_saved) for storage, live in older]
+                held = [(each, live.is_saved) for each, live in self._recorder.storages.items()]
+                self._is_starting = True
                 self._reports = stack.enter_context(measuring(self._root, held))
                 self._running = stack.pop_all()
-        self._is_due = False
+        self._is_due = self._is_starting = False
 
     def stop(self) -> None:
         running, self._running = self._running, None
         if running and self._is_complete:
-            running.close()
-            (self.report,) = self._reports
+            with suppress(profiler.NothingAllocated):
+                running.close()
+                (self.report,) = self._reports
         elif running:  # a part of a step is no step
             running.__exit__(GeneratorExit, GeneratorExit(), None)
 
@@ -70,5 +72,7 @@ class SettledStep(GrowthListener):
 
     def _profiler_is_made(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Only one can run, and the program's own comes first."""
-        self.stop()
+        if not self._is_starting:  # or it is ours
+            self._has_profiler = True
+            self.stop()
         original(*args, **kwargs)

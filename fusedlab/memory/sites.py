@@ -61,7 +61,6 @@ class Site:
     nodes: int = 0
     runs: int = 0
     last_step: int = -1
-    last_unit: int = -1
     highest: int = 0
     most_bytes: int = 0
     most_nodes: int = 0
@@ -74,6 +73,7 @@ class Site:
     bytes_read: int = 0  # by other sites, summed over the steps
     bytes_alive: int = 0  # summed over its runs
     cycle: Cycle | None = None
+    carried: dict[str, object] = field(default_factory=dict)  # the shape, by its node's name
 
     def end_run(self, step: int) -> bool:
         """Rule 2. True if it has more alive than ever."""
