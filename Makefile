@@ -10,7 +10,7 @@ $(BIN)/jupyter server extension disable --sys-prefix \
 	$(addprefix nbgrader.server_extensions.,formgrader validate_assignment assignment_list course_list)
 endef
 
-.PHONY: lab test lint notebooks gpu binder pythons
+.PHONY: lab test lint notebooks site gpu binder pythons
 
 lab: .venv/has-lab
 	JUPYTER_CONFIG_PATH="$(CURDIR)/fusedlab/cli/jupyter" $(BIN)/jupyter lab notebooks/00_start_here.ipynb $(LAB_FLAGS)
@@ -21,10 +21,16 @@ test: .venv/has-test
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --stand-in tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --nbval notebooks
 
+# Run it with nothing else running. LESSONS="08 11" stores only those.
 notebooks: .venv/has-test
 	$(BIN)/python tools/derive_puzzles.py
-	$(BIN)/python tools/refresh_notebooks.py
+	$(BIN)/python tools/refresh_notebooks.py $(LESSONS)
 	$(BIN)/python tools/draw_readme_picture.py
+
+# From the stored outputs. REPOSITORY=https://github.com/OWNER/NAME adds Binder and Colab buttons.
+site: .venv/has-site
+	$(BIN)/sphinx-build -q -E -W --keep-going -c site -d build/doctrees \
+		-D repository="$(REPOSITORY)" -D branch="$(or $(BRANCH),$(shell git branch --show-current))" . build/site
 
 lint: .venv/has-lint
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Write lesson 12 from the assignment: its own heading, and no solutions and no grading."""
 
+import re
 from pathlib import Path
 
 import nbformat
@@ -11,7 +12,11 @@ HEADING = """# 12 · Puzzles, for practice
 
 **This notebook is not the homework, and gets no marks.** It lacks the grader's tests.
 If your course has set these puzzles, fetch the notebook called *Homework: in-place puzzles*,
-and copy your answers there."""
+and copy your answers there.
+
+It builds on lessons [04](04_half_a_tensor.ipynb) and [07](07_build_the_fused_function.ipynb)."""
+# `fusedlab lessons` does not copy this file, so a class that gets only the lessons has no answers.
+ANSWERS = "[Worked answer](../assignment/source/puzzles/puzzles.ipynb#{}), in the repository."
 
 
 def derive() -> nbformat.NotebookNode:
@@ -21,6 +26,9 @@ def derive() -> nbformat.NotebookNode:
     for cell in notebook.cells:
         cell.source = cell.source.rstrip()
         del cell.metadata["nbgrader"]
+        if heading := re.search(r"^### (\d+ · .*)", cell.source, re.M):
+            anchor = heading[1].replace(" ", "-").replace("(", "%28").replace(")", "%29")
+            cell.source += f"\n\n{ANSWERS.format(anchor)}"
     _title, _how_to_hand_in, rules = notebook.cells[0].source.split("\n\n", 2)
     notebook.cells[0].source = f"{HEADING}\n\n{rules}"
     return notebook

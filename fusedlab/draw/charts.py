@@ -117,32 +117,74 @@ def points(
     xs, ys = (_floats(spot[side] for spot in spots.values()) for side in (0, 1))
     is_log = 0 < 3 * min(xs, default=0) < max(xs, default=0)
     spanned = xs if is_log else [0, *xs]
-    drawing, across, down = _axes(spanned, [0, *ys, limit or 0], x_label, y_label, is_log)
+    drawing, across, down = _axes(spanned, [0, *ys, limit or 0], x_label, y_label, "x" * is_log)
     if limit is not None:
         drawing.add(
             Line(((_LEFT, down(limit)), (_RIGHT, down(limit))), RED, 1.5, dashed=True),
             Text(_RIGHT, down(limit) + 10, f"limit: {limit:g}", 11, RED, "end"),
         )
     for number, (name, x, y) in enumerate(zip(spots, xs, ys, strict=True), 1):
-        key = f"{number}  {name}: {number_text(x)} {x_label}, {number_text(y)} {y_label}"
+        key = f"{name}: {number_text(x)} {x_label}, {number_text(y)} {y_label}"
         colour = BLUE if limit is None or y > limit else GREEN
-        drawing.add(
-            Box(across(x) - 8, down(y) - 8, 16, 16, colour, radius=8, opacity=0.45),
-            Text(across(x), down(y), str(number), 11, anchor="middle", bold=True),
-            Text(_LEFT, drawing.height + 6, key, 12),
-        )
-        drawing.width = max(drawing.width, _LEFT + 6.4 * len(key))
-        drawing.height += 18
+        _add_point(drawing, across(x), down(y), number, key, colour)
     return drawing
 
 
+def roofline(
+    speed: float, bandwidth: float, operations: Mapping[str, tuple[float, float, float]]
+) -> Drawing:
+    """Draw the most FLOPs per second that a machine allows, and what some operations reach.
+
+    Args:
+        speed: The machine's FLOPs per second.
+        bandwidth: Its bytes per second.
+        operations: FLOPs, bytes moved and measured seconds, by name.
+
+    Returns:
+        A drawing with two logarithmic axes, for a panel to return.
+
+    Raises:
+        ValueError: If a number is not positive.
+
+    Example:
+        >>> chart = lab.roofline(1e11, 2e10, {"relu": (1e6, 8e6, 5e-4)})
+    """
+    if not all(n > 0 for each in ((speed, bandwidth), *operations.values()) for n in each):
+        raise ValueError("a roofline needs positive FLOPs, bytes and seconds")
+    spots = {
+        name: (f / moved, f / seconds / 1e9) for name, (f, moved, seconds) in operations.items()
+    }
+    ridge = speed / bandwidth
+    xs = [ridge / 4, ridge * 4, *(x for x, _ in spots.values())]
+    roof = [(x, min(speed, x * bandwidth) / 1e9) for x in (min(xs), ridge, max(xs))]
+    ys = [y for _, y in (*roof, *spots.values())]
+    drawing, across, down = _axes(xs, ys, "FLOPs per byte", "GFLOP/s", log="xy")
+    drawing.add(Line(tuple((across(x), down(y)) for x, y in roof), RED, 2.2))
+    for number, (name, (x, y)) in enumerate(spots.items(), 1):
+        share = y * 1e9 / min(speed, x * bandwidth)
+        key = f"{name}: {x:.3g} FLOPs per byte, {y:.3g} GFLOP/s, {share:.0%} of the roof"
+        _add_point(drawing, across(x), down(y), number, key, BLUE)
+    return drawing
+
+
+def _add_point(drawing: Drawing, x: float, y: float, number: int, key: str, colour: str) -> None:
+    """A numbered point, and its line in the key under the chart."""
+    drawing.add(
+        Box(x - 8, y - 8, 16, 16, colour, radius=8, opacity=0.45),
+        Text(x, y, str(number), 11, anchor="middle", bold=True),
+        Text(_LEFT, drawing.height + 6, f"{number}  {key}", 12),
+    )
+    drawing.width = max(drawing.width, _LEFT + 6.4 * len(f"{number}  {key}"))
+    drawing.height += 18
+
+
 def _axes(
-    xs: Sequence[float], ys: Sequence[float], x_label: str, y_label: str, is_log: bool = False
+    xs: Sequence[float], ys: Sequence[float], x_label: str, y_label: str, log: str = ""
 ) -> tuple[Drawing, Callable[[float], float], Callable[[float], float]]:
     """An empty chart that spans the values, and the maps from an x and from a y to a pixel."""
     drawing = Drawing(_WIDTH, _BOTTOM + 42, f"{y_label} against {x_label}")
-    x_ticks, across = (_log_axis if is_log else axis)(xs, _LEFT, _RIGHT)
-    y_ticks, down = axis(ys, _BOTTOM, _TOP + 16)
+    x_ticks, across = (_log_axis if "x" in log else axis)(xs, _LEFT, _RIGHT)
+    y_ticks, down = (_log_axis if "y" in log else axis)(ys, _BOTTOM, _TOP + 16)
     for tick in y_ticks:
         drawing.add(
             Line(((_LEFT, down(tick)), (_RIGHT, down(tick))), GREY, 1, opacity=0.25),

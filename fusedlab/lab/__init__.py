@@ -6,7 +6,7 @@ if not (find_spec("ipywidgets") and find_spec("matplotlib")):
     raise ImportError('fusedlab.lab needs the lab extra: pip install "fusedlab[lab]"')
 
 from fusedlab.bench.timing import time_layers
-from fusedlab.draw.charts import bars, curves, points
+from fusedlab.draw.charts import bars, curves, points, roofline
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, table, values, verdict
 from fusedlab.lab.controls import devices
@@ -18,7 +18,7 @@ from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
 from fusedlab.lab.stepping import stepper
-from fusedlab.lab.summaries import agree, cost, dissect, memory, times
+from fusedlab.lab.summaries import agree, cost, dissect, memory, ranking, time_steps, times
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [
@@ -44,13 +44,16 @@ __all__ = [
     "panel",
     "points",
     "predict",
+    "ranking",
     "require",
+    "roofline",
     "same_function",
     "score",
     "show",
     "stepper",
     "table",
     "time_layers",
+    "time_steps",
     "times",
     "values",
     "verdict",

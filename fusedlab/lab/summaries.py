@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fusedlab.bench.timing import interleaved
 from fusedlab.draw.charts import bars
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.tables import size
@@ -89,6 +90,41 @@ def times(seconds: Mapping[str, float]) -> Drawing:
     return bars({name: scale * each for name, each in seconds.items()}, unit)
 
 
+def ranking(seconds: Mapping[str, float]) -> str:
+    """Say which variant was fastest, and how many times as long each other one took.
+
+    Args:
+        seconds: By name, as `time_layers` gives them.
+
+    Returns:
+        A sentence, for a panel to return. nbval ignores it, as it is no verdict.
+
+    Example:
+        >>> lab.ranking({"eager": 0.012, "fused": 0.004})
+        'The fastest here is `fused`. Times as long: `eager` 3.0.'
+    """
+    best, *others = sorted(seconds, key=seconds.__getitem__)
+    ratios = ", ".join(f"`{name}` {seconds[name] / seconds[best]:.1f}" for name in others)
+    return f"The fastest here is `{best}`." + f" Times as long: {ratios}." * bool(others)
+
+
+def time_steps(steps: Mapping[str, Callable[[], object]], seconds: float = 1) -> dict[str, float]:
+    """Time some functions on the CPU. They take turns, and each runs at least eight times.
+
+    Args:
+        steps: Functions of no arguments, by name.
+        seconds: About how long to spend on all together.
+
+    Returns:
+        The median seconds of one call, by name.
+
+    Example:
+        >>> list(lab.time_steps({"exp": torch.ones(64).exp}, seconds=0.01))
+        ['exp']
+    """
+    return interleaved(steps, seconds=seconds)
+
+
 def memory(reports: Mapping[str, MemoryReport], holders: bool = False) -> list[Block]:
     """Say what each run holds for backward, and draw its memory.
 
@@ -122,20 +158,20 @@ class Cost(NamedTuple):
 
 
 def cost(step: Callable[[], object]) -> Cost:
-    """Run a training step three times, for its time and its memory.
+    """Run a training step four times, for its time and its memory.
 
     Args:
         step: A function of no arguments.
 
     Returns:
-        `ms` of the quicker of two runs, and `mib` of the third, when an optimizer has its state.
+        `ms` of the quickest of three runs, and `mib` of the fourth, with an optimizer's state.
 
     Example:
         >>> lab.cost(lambda: torch.ones(2**18)).mib
         1.0
     """
     seconds = []
-    for _ in range(2):
+    for _ in range(3):
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)

@@ -55,7 +55,7 @@ def test_from_release_to_grades(tmp_path):
     source, released = (nbformat.read(at / NOTEBOOK, 4) for at in (course / "source", home))
     lesson = read("12_puzzles.ipynb")
     tasks = [cell.source.rstrip() for cell in released.cells if not cell.metadata.nbgrader.grade]
-    assert tasks[1:] == [cell.source for cell in lesson.cells[1:]]
+    assert tasks[1:] == [cell.source.split("\n\n[Worked answer]")[0] for cell in lesson.cells[1:]]
     assert ("Hand in this file" in tasks[0], "not the homework" in tasks[0]) == (True, False)
     assert "not the homework" in lesson.cells[0].source
 

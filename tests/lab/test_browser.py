@@ -15,16 +15,20 @@ MOVES = {
     "00": ("fused", None, "Version error", "the gradient matches"),
     "01": ("dropout inplace", None, "Version error", "the gradient matches"),
     "02": ("write to", "input", "These save their output", "These save their input"),
-    "03": ("slope", None, "μ = 0.75", "μ = 0.71"),
+    "03": ("way", "stack", "Version error", "the gradient matches"),
     "04": ("step", None, "Works", "the gradient on"),
     "05": ("activation", "ReLU", "out of place 8.0", "out of place 5.0"),
     "06": ("step too early", None, "Silently wrong", "the gradient matches"),
-    "07": ("bool not", None, "bool tensor", "the gradient matches"),
+    "07": ("use", "residual", "the gradient matches", "Silently wrong"),
     "08": ("layer", "fused", "Eager moves", "Fused moves"),
     "09": ("net", "GELU", "stock 6.5", "fused 4.6"),
     "11": ("your guess", "weights", "Choose", "The answer: held activations"),
+    "13": ("activation", "GELU", "Profiler: 2 MiB", "Profiler: 3 MiB"),
+    "14": ("n", "16", "6 segments", "4 segments"),
+    "16": ("bool not", None, "bool tensor", "the gradient matches"),
+    "17": ("slope", None, "μ = 0.75", "μ = 0.71"),
 }
-ONE_FOR_EACH_CONTROL = ("01", "02", "03", "04")  # checkbox, buttons, slider, stepper
+ONE_FOR_EACH_CONTROL = ("01", "02", "17", "04")  # checkbox, buttons, slider, stepper
 STEPPER = """import torch
 from fusedlab import lab
 @lab.stepper
@@ -73,7 +77,7 @@ def server(tmp_path_factory):
         yield address
 
 
-@pytest.mark.parametrize("name", [name for name in LESSONS if name[:2] not in ("10", "12")])
+@pytest.mark.parametrize("name", [name for name in LESSONS if name[:2] in MOVES])
 def test_a_control_changes_the_verdict(server, name, pytestconfig):
     if name[:2] not in ONE_FOR_EACH_CONTROL and not pytestconfig.getoption("--every-lesson"):
         pytest.skip("needs --every-lesson")

@@ -223,6 +223,21 @@ EDITS = [
     ("like PyTorch", "Where that is 0, it is 0", "y > 0", "y >= 0"),
     ("like PyTorch", "passes as it is", "grad * (y", "abs(grad) * (y"),
     ("like PyTorch", "values are wrong", "np.maximum", "np.minimum"),
+    ("a layer", "Solved", "grad @ w.reshape(-1, len(x))", "w.reshape(len(grad), -1).T @ grad"),
+    ("a layer", "Solved", "np.outer(grad, x).ravel()", "np.array([g * v for g in grad for v in x])"),
+    ("a layer", "row i and column j gets", "np.outer(grad, x)", "np.outer(x, grad)"),
+    ("a layer", "one flat array", ".ravel()", ""),
+    ("a layer", "summed over i", "grad @ w.reshape(-1, len(x))", "w.reshape(len(x), -1) @ grad"),
+    ("a layer", "w's node, and then x's", "[w.grad_fn, x.grad_fn]", "[x.grad_fn, w.grad_fn]"),
+    ("a layer", "no copy", "saved=[w, x]", "saved=[Tensor(w.values.copy()), x]"),
+    ("train a net", "Solved", "w.grad = np.zeros(len(w.values))", "w.grad[:] = 0"),
+    ("train a net", "Solved", "np.ones(1))", "np.array([rate]))", "rate * w.grad", "w.grad", "loss.values[0]", "loss.values.item()"),
+    ("train a net", "until you zero them", "w.grad = np.zeros(len(w.values))", "pass"),
+    ("train a net", "minus `rate` times", "- rate", "+ rate"),
+    ("train a net", "minus `rate` times", "(w1, w2):", "(w2,):"),
+    ("train a net", "with `write`", "w.write(w.values - rate * w.grad)", "w.values -= rate * w.grad"),
+    ("train a net", "a plain number", "loss.values[0]", "loss"),
+    ("train a net", "expected version 0", "    backward(", "    w2.write(w2.values); backward("),
 ]  # fmt: skip
 
 

@@ -20,8 +20,35 @@ def version_error(at=r"\d", expected=r"\d"):
 
 # What each case of the five threads does today, written down apart from the lessons.
 CASES = {
-    "01": {"A1": version_error(2, 1), "A9": MATCHES, "Fused": MATCHES},
-    "02": {
+    "01": {
+        "Fused": MATCHES,
+    },
+    "06": {
+        **dict.fromkeys(
+            [".data", "NumPy", "saved-tensor hook", "checkpoint", "Fused optimizer"],
+            r"Silently wrong: .* on line \d+ of cell \[\d+\] changed .* The gradient is wrong",
+        ),
+    },
+    "16": {
+        "A1": version_error(2, 1),
+        "A9": MATCHES,
+        "A2, ReLU": "Right by luck",
+        "A2, sigmoid": "Silently wrong: .* The gradient is wrong",
+        "A3": "Error on line .* bool tensor",
+        "A4": "Silently wrong: .* no mark_dirty. The gradient is wrong",
+        "A4, on a leaf": "8 of 8 weights changed",
+        "A5": "Silently wrong: .* The gradient is wrong",
+        "A6": "The output is the input: False",
+        "A6, fixed": "The output is the input: True",
+        "A7": "Forbidden write: .* a leaf that requires grad",
+        **dict.fromkeys(["A3, fixed", "A4, fixed", "A5, fixed"], MATCHES),
+        "A8, TorchScript": "The random draw is fused: False",
+        "A8, torch.compile": r"It saves \[torch.bool, torch.bool\]",
+        "A8, in place": r"The writes that are left: \['copy_.default'\]",
+        "D7": r"Eager moves 56\.0 bytes per element",
+        "D7, the floor": r"Floor moves 16\.0 bytes per element",
+    },
+    "17": {
         "B1": version_error(2, 1),
         "B1, dropout out of place": MATCHES,
         "B2": version_error(2, 1),
@@ -35,8 +62,6 @@ CASES = {
         "B6, exp then mul_": "Version error: .* ExpBackward0",
         "B7, off in forward only": MATCHES,
         "B7, on in forward only": version_error(),
-    },
-    "03": {
         "C1": "Version error: an assignment .* MulBackward0",
         "C2": "Forbidden write: .* a view of a leaf",
         "C3": version_error(),
@@ -46,14 +71,12 @@ CASES = {
         "C6": MATCHES,
         "C7": "All 3 give the same results",
     },
-    "04": {
+    "18": {
         "D1": MATCHES,
         "D2": version_error(),
         **{f"D3, {name}": version_error() for name in ("leaky_relu", "elu", "gelu", "silu")},
         **dict.fromkeys(["D4, sigmoid", "D4, *= 2", "D5, cat", "D5, clone"], MATCHES),
         "D6": ".* ReluBackward0. Through the view it is CopySlices",
-    },
-    "05": {
         "E1": r".* 819\.[56] / 835\.[56] MiB",
         "E1, then": r".* 819\.[56] / 1619\.[56] MiB",
         **dict.fromkeys(["E2", "E2, then"], r".* 2401\.6 / 2417\.6 MiB"),
@@ -67,40 +90,20 @@ CASES = {
         "E6, gradient": MATCHES,
         **dict.fromkeys(["E7, 5 blocks", "E7, 50 blocks"], r".* 64\.0 / 64\.0 MiB"),
     },
-    "06": {
-        "A2, ReLU": "Right by luck",
-        "A2, sigmoid": "Silently wrong: .* The gradient is wrong",
-        **dict.fromkeys(
-            [".data", "NumPy", "saved-tensor hook", "checkpoint", "Fused optimizer"],
-            r"Silently wrong: .* on line \d+ of cell \[\d+\] changed .* The gradient is wrong",
-        ),
-    },
-    "07": {
-        "A3": "Error on line .* bool tensor",
-        "A4": "Silently wrong: .* no mark_dirty. The gradient is wrong",
-        "A4, on a leaf": "8 of 8 weights changed",
-        "A5": "Silently wrong: .* The gradient is wrong",
-        "A6": "The output is the input: False",
-        "A6, fixed": "The output is the input: True",
-        "A7": "Forbidden write: .* a leaf that requires grad",
-        **dict.fromkeys(["A3, fixed", "A4, fixed", "A5, fixed"], MATCHES),
-    },
-    "08": {
-        "A8, TorchScript": "The random draw is fused: False",
-        "A8, torch.compile": r"It saves \[torch.bool, torch.bool\]",
-        "A8, in place": r"The writes that are left: \['copy_.default'\]",
-        "D7": r"Eager moves 56\.0 bytes an element",
-        "D7, the floor": r"Floor moves 16\.0 bytes an element",
-    },
 }
 # Over all its settings, each of these panels gives one verdict for each pattern, and no other.
 PANELS = {
-    "03": {"relaxation": ["covers ReLU: True"]},
     "05": {"by_hand": ["✓ By hand"], "guess": ["Choose", "right. The answer: no less", "wrong"]},
     "06": {"training": ["5 of 5 nets lose", "0 of 5 nets lose"]},
     "08": {"inductor": [r"share a kernel: True|Skipped: .* C\+\+"]},
     "09": {"repaired_gan": [MATCHES, WRONG, "Version error"]},
     "11": {"combine": ["It fits", "does not fit"], "segment_curve": ["12 segments"]},
+    "13": {"second_opinion": ["✓ Profiler"], "guess": ["Choose", "right. The answer: 2", "wrong"]},
+    "14": {
+        "guess": ["Choose", "right. The answer: about half", "wrong"],
+        "segments": ["16 layers, 4 segments .* 8 units", "36 layers, 6 segments .* 12 units"],
+    },
+    "17": {"relaxation": ["covers ReLU: True"]},
 }
 SWEEP = f"""
 import sys
@@ -161,3 +164,29 @@ def test_lesson_09_runs_on_with_a_model_of_the_learners_own():
     for cell in [cells[0], *cells[first:]]:
         run_cell(re.sub("^%.*", "", cell, flags=re.M).replace("epochs=10", "epochs=5"), names)
     assert (names["before_and_after"]._failure, names["training"]._failure) == (None, None)
+
+
+def test_each_path_has_what_its_lessons_build_on_and_every_lesson_is_on_a_path():
+    def links(text):
+        return re.findall(r"\]\((\w+\.ipynb)\)", text)
+
+    start, *others = LESSONS
+    text = next(cell.source for cell in read(start).cells if "## Four paths" in cell.source)
+    paths = [links(table) for table in re.findall(r"(?:^\| \[.*\n)+", text, re.M)]
+    assert len(paths) == 4
+    assert {name for path in paths for name in path} == {n for n in others if "_forum_" not in n}
+    for path in paths:
+        for at, name in enumerate(path):
+            needed = links(read(name).cells[0].source.partition("It builds on")[2])
+            assert needed, name
+            assert set(needed) <= {start, *path[:at]}, name
+
+
+def test_the_lab_plans_fit_their_hours():
+    """A plan gives each lesson at least the minutes that the table of lessons does."""
+    text = (FOLDER.parent / "docs/teaching.md").read_text("utf-8")
+    minutes = {n: int(m) for n, m in re.findall(r"^\| (\d\d) [^|]+\|[^|]+\| (\d+) \|$", text, re.M)}
+    sessions = re.findall(r"^\| \d \| ([\d, ]+) \| (\d+) \|", text, re.M)
+    assert len(sessions) > 1
+    for lessons, total in sessions:
+        assert sum(minutes[each] for each in lessons.split(", ")) == int(total) <= 80

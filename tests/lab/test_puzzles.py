@@ -1,5 +1,6 @@
 """Lesson 12: each starter fails, each solution passes, and each cheat gets a hint and a picture."""
 
+import doctest
 import re
 
 import nbformat
@@ -9,7 +10,7 @@ from fusedlab import lab
 from fusedlab.lab import exercises
 from fusedlab.lab.exercises.grading import review
 from fusedlab.lab.exercises.puzzles import PUZZLES
-from tests.lab.answers import count_of, edited, submitted, with_prints
+from tests.lab.answers import count_of, edited, imports, submitted, with_prints
 from tests.lab.course import FOLDER, read
 from tools.derive_puzzles import derive
 
@@ -32,6 +33,17 @@ def test_the_lesson_is_the_assignment_without_its_solutions():
     assert [cell for cell in lesson if "@lab.exercise" in cell] == [
         *map(str.strip, STARTERS.values())
     ]
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_the_example_in_a_task_is_what_the_solution_gives(name):
+    task = next(cell.source for cell in SOURCE.cells if f"· {name} (" in cell.source.lower())
+    submitted(SOLUTIONS[name], names := imports())
+    text = re.search("```pycon(.*)```", task, re.S)[1]
+    result = doctest.DocTestRunner().run(
+        doctest.DocTestParser().get_doctest(text, names, name, "", 0)
+    )
+    assert (result.failed, result.attempted > 0) == (0, True)
 
 
 def test_the_points_agree_in_the_headings_the_grading_and_the_score():

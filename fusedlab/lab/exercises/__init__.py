@@ -6,14 +6,15 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fusedlab.lab.blocks import Verdict
-from fusedlab.lab.exercises import engine, tasks
+from fusedlab.lab.exercises import engine, hooks, roofline, tasks
 from fusedlab.lab.exercises.grading import Check, review
 from fusedlab.lab.exercises.puzzles import PUZZLES
 from fusedlab.lab.panels import show
 
 Answer = TypeVar("Answer")
 
-_COURSE = tasks.CHECKS | engine.CHECKS | {name: each.check for name, each in PUZZLES.items()}
+_COURSE = tasks.CHECKS | engine.CHECKS | hooks.CHECKS | roofline.CHECKS
+_COURSE |= {name: each.check for name, each in PUZZLES.items()}
 _added: dict[str, Check] = {}
 _is_solved: dict[str, bool] = {}  # by the latest check of each exercise that has run
 

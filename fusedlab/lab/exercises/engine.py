@@ -1,19 +1,16 @@
 """The checks of lesson 10, which run small programs on the learner's engine and on PyTorch.
 
-1. A step runs on the learner's own earlier steps, and only once those are solved.
-2. So a step checks all that later steps ask of it, and they ask nothing that its text does not.
-3. Backward "refuses" a program only if `Saved.unpack` raises. Any other error is shown as itself.
+Backward "refuses" a program only if `Saved.unpack` raises. Any other error is shown as itself.
 """
 
-import inspect
 import itertools
 import math
 import random
 import traceback
-import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
+from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import Mock, patch
@@ -22,11 +19,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from fusedlab.draw.charts import curves
 from fusedlab.draw.grids import matrix
 from fusedlab.lab.blocks import code, values
-from fusedlab.lab.exercises.grading import CannotTell, Check, Miss, Review, require, solved
-
-Names = Mapping[str, Any]  # a notebook's globals, or PYTORCH
+from fusedlab.lab.exercises.grading import Check, Miss, Review, require, solved
+from fusedlab.lab.exercises.steps import Names, Step, checks_of
 
 X = np.array([-1.0, -0.5, 0.25, 0.5, 1.0, 1.5])
 INCOMING = np.array([0.5, -1.25, 2.5, -0.75, 1.5, -3.0])
@@ -41,6 +38,7 @@ PYTORCH: Names = {
     **{name: getattr(torch, name) for name in ("add", "mul", "exp", "relu", "sigmoid")},
     **{name: getattr(F, name) for name in ("gelu", "leaky_relu")},
 }
+_EPOCHS = 60
 _SLICES = ("slice(1, 4)", "slice(0, 2)", "slice(1, None, 2)", "slice(-2, None)")
 _ARRAYS = (
     "Keep Tensors and arrays apart. `saved` lists Tensors, and their numbers are in `.values`. "
@@ -60,7 +58,7 @@ def numbers(tensor: Any) -> np.ndarray:
 
 
 def gradient(scope: Names) -> np.ndarray | None:
-    """None if backward refuses (rule 3)."""
+    """None if backward refuses."""
     out = scope["out"]
     is_pytorch = isinstance(out, torch.Tensor)
     if not is_pytorch:  # a view makes a new node at each read, which step 3 does not know of
@@ -367,54 +365,80 @@ def with_more_operations(engine: Names) -> Names:
     return {**engine, **more, "mask_": mask_, "add_": lambda t, n: t.write(t.values + n)}
 
 
-# Each exercise, with the name that its answer defines.
-_STEPS: dict[str, tuple[str, Callable[[Names], object]]] = {
-    "one node": ("mul", one_node),
-    "chain rule": ("send", chain_rule),
-    "each node once": ("backward", each_node_once),
-    "a write": ("mul_", a_write),
-    "break it": ("program", break_it),
-    "version counter": ("Saved", version_counter),
-    "a view": ("View", a_view),
-    "a write through a view": ("copy_slices", a_write_through_a_view),
-    "detach and data": ("detach", detach_and_data),
-    "like PyTorch": ("relu_", like_pytorch),
-}
-_GIVEN = ("np", "Tensor", "Saved", "Node", "leaf", "add", "exp")
-_NEVER_NEEDED = ("send", "program")
-_solved_answers: weakref.WeakSet[Any] = weakref.WeakSet()
+def a_layer(engine: Names) -> None:
+    for inputs in (2, 3):  # so 3 and 2 outputs
+        w, x = engine["leaf"](X), engine["leaf"](INCOMING[-inputs:])
+        y, saved = _saves_of(engine, engine["linear"], w, x)
+        require(getattr(y, "grad_fn", None), "Return a Tensor whose `grad_fn` is a new Node.")
+        leaves = [PYTORCH["leaf"](each.values) for each in (w, x)]
+        right = leaves[0].view(-1, inputs) @ leaves[1]
+        _require_same(y.values, numbers(right), "The values must be the matrix times x.")
+        edges = list(y.grad_fn.next_functions)
+        require(edges == [w.grad_fn, x.grad_fn], "Its `next_functions` are w's node, and then x's.")
+        grads = torch.autograd.grad(right, leaves, torch.tensor(INCOMING[: len(right)]))
+        hints = (
+            "The weight in row i and column j gets grad[i] × x[j]. Return them in one flat array.",
+            "x[j] gets grad[i] times the weight in row i and column j, summed over i.",
+        )
+        for got, grad, hint in zip(_passed_on(y, 2), grads, hints, strict=True):
+            _require_same(got, numbers(grad), hint)
+        require(set(saved) == {w, x}, "Save `w` and `x` themselves: no copy, and nothing else.")
 
 
-def _check(name: str, step: Callable[[Names], object], answer: Any) -> object:
-    require(answer.__name__ == name, f"Keep the name `{name}`.")
-    function = answer.__init__ if inspect.isclass(answer) else answer
-    if cells := _cells_to_run(name, function.__globals__):
-        if "NotImplementedError" in function.__code__.co_names:
-            raise NotImplementedError  # an untouched starter says "Your turn", whatever is above it
-        raise CannotTell(f"First {cells}. After a restart, choose Run ▸ Run All Cells.")
-    # A decorator runs before the name is bound, and the engine's parts call each other by name.
-    function.__globals__[name] = answer
+def train_a_net(engine: Names) -> Review:
+    """Exclusive or, with a constant 1 as a third input. PyTorch takes the same steps."""
+    chance, rate = np.random.default_rng(0), 0.05
+    starts = [chance.normal(0, 0.5, count) for count in (8 * 3, 8)]
+    yours, theirs = ([names["leaf"](w) for w in starts] for names in (engine, PYTORCH))
+    examples = [(np.array([a, b, 1.0]), float(a != b)) for a in (0, 1) for b in (0, 1)]
+    losses: dict[str, list[float]] = {"your engine": [], "PyTorch": []}
+    hint = "After one step, a weight must be its old value minus `rate` times its gradient."
+    for x, target in examples * _EPOCHS:
+        got = engine["train_step"](*yours, engine["Tensor"](x.copy()), target, rate)
+        loss = (theirs[1] @ (theirs[0].view(8, 3) @ torch.tensor(x)).relu() - target) ** 2
+        require(isinstance(got, Real), "Return the loss as a plain number.")
+        require(math.isclose(got, loss.item(), abs_tol=1e-9), "The loss is (output − target)².")
+        for w, grad, own in zip(theirs, torch.autograd.grad(loss, theirs), yours, strict=True):
+            w.detach().sub_(rate * grad)
+            _require_same(own.values, numbers(w), hint)
+            require(own.counter.version, "Change a weight with `write`, so that the write counts.")
+        hint = (
+            "The first step is right, and a later one is not. Gradients add up until you zero them."
+        )
+        losses["your engine"].append(float(got))
+        losses["PyTorch"].append(loss.item())
+    means = {name: np.reshape(each, (_EPOCHS, -1)).mean(1) for name, each in losses.items()}
+    first, *_, last = means["your engine"]
+    text = (
+        f"your engine trains a net as PyTorch does. The loss falls from {first:.2f} to {last:.4f}."
+    )
+    return solved(text, curves(range(1, _EPOCHS + 1), means, "epoch", "loss"))
+
+
+def _with_array_hint(check: Check, answer: object) -> object:
     try:
-        result = step(function.__globals__)
+        return check(answer)
     except (AttributeError, TypeError) as error:
         if "'numpy.ndarray' object" in str(error) or "'Tensor'" in str(error):
             error.add_note(_ARRAYS)
         raise
-    _solved_answers.add(answer)
-    return result
 
 
-def _cells_to_run(name: str, engine: Names) -> str:
-    """Rule 1: what this kernel lacks of the lesson above the step."""
-    names = [each for each, _ in _STEPS.values()]
-    given = [f"`{each}`" for each in _GIVEN if each not in engine]
-    steps = [
-        f"{number} (`{each}`)"
-        for number, each in enumerate(names[: names.index(name)], 1)
-        if each not in _NEVER_NEEDED and engine.get(each) not in _solved_answers
-    ]
-    parts = [f"run the cells that define {', '.join(given)}"] * bool(given)
-    return ", and ".join(parts + [f"solve and run step {', '.join(steps)}"] * bool(steps))
-
-
-CHECKS: dict[str, Check] = {name: partial(_check, *step) for name, step in _STEPS.items()}
+_STEPS = {
+    "one node": Step("mul", one_node),
+    "chain rule": Step("send", chain_rule, is_used_later=False),
+    "each node once": Step("backward", each_node_once),
+    "a write": Step("mul_", a_write),
+    "break it": Step("program", break_it, is_used_later=False),
+    "version counter": Step("Saved", version_counter),
+    "a view": Step("View", a_view),
+    "a write through a view": Step("copy_slices", a_write_through_a_view),
+    "detach and data": Step("detach", detach_and_data),
+    "like PyTorch": Step("relu_", like_pytorch),
+    "a layer": Step("linear", a_layer),
+    "train a net": Step("train_step", train_a_net),
+}
+_GIVEN = ("np", "Tensor", "Saved", "Node", "leaf", "add", "exp")
+CHECKS: dict[str, Check] = {
+    name: partial(_with_array_hint, check) for name, check in checks_of(_STEPS, _GIVEN).items()
+}

@@ -50,6 +50,24 @@ def softplus(answer: Layer) -> None:
     require(count <= 2, f"It is right, but makes {count} new tensors. One of the writes was safe.")
 
 
+def strides(answer: Layer) -> None:
+    base = torch.randn(40, 8, requires_grad=True)[:5]  # so that wrong strides stay in the storage
+    inputs = {
+        "a plain matrix": base,
+        "a transposed x, whose strides are not those of a plain matrix": base.t(),
+        "a slice, which has an offset of its own": base[1:, 2::2],
+    }
+    for kind, x in inputs.items():
+        right = x[1:, 1:].t()
+        y: Any = answer(x)
+        rules.require_tensor(y, right.shape)
+        require(y.untyped_storage() is x.untyped_storage(), "It is a copy. Return a view of x.")
+        require(y.stride() == right.stride(), f"For {kind}, the strides {y.stride()} are wrong.")
+        require(y.is_set_to(right), f"For {kind}, the offset {y.storage_offset()} is wrong.")
+        is_direct = "AsStrided" in y.grad_fn.name() and y.grad_fn.next_functions[0][0] is x.grad_fn
+        require(is_direct, "Use one `as_strided`, and no other view.")
+
+
 def running_product(answer: Layer) -> None:
     same_function(answer, lambda x: x.cumprod(0), [(4, 2), (1, 2), (7, 3)])
     for name in ops_of(answer, (4, 2)) & {"cumprod", "prod", "cumsum"}:
@@ -185,6 +203,7 @@ CHECKS: dict[str, Check] = {
     "skip connection": skip_connection,
     "lean block": lean_block,
     "softplus": softplus,
+    "strides": strides,
     "running product": running_product,
     "half silu": half_silu,
     "save less": save_less,
