@@ -48,8 +48,8 @@ binder: .conda/binder
 pythons: python-3.12 python-3.13 python-3.14
 
 python-%:
-	micromamba create --yes --quiet --prefix "$(CURDIR)/.conda/$*" -c conda-forge python=$* pytorch-cpu=2.13 pip
-	.conda/$*/bin/python -m pip install -e '.[lab,test]'
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.conda/$*" -c conda-forge python=$* pip
+	.conda/$*/bin/python -m pip install -c constraints.txt -e '.[lab,test]'
 	$(subst $(BIN),.conda/$*/bin,$(HIDE_NBGRADER))
 	$(MAKE) test --old-file=.venv/has-test BIN=.conda/$*/bin
 
