@@ -22,10 +22,12 @@ nb_merge_streams = True
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 default_role = "code"  # as `name` is in Markdown
+napoleon_use_ivar = True
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"  # Args and Returns say it in words
 
 html_theme = "furo"
+pygments_dark_style = "github-dark"
 html_title = "fusedlab"
 html_static_path = ["static"]
 html_css_files = ["lessons.css"]

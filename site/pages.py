@@ -9,6 +9,7 @@ import re
 import shutil
 from html import escape
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote, unquote
 
 import nbformat
@@ -96,6 +97,12 @@ def on_source_read(app: Sphinx, page: str, source: list[str]) -> None:
         source[0] = nbformat.writes(notebook)
 
 
+def on_docstring(app: Sphinx, *event: Any) -> None:
+    """In `*args, **kwargs:`, Napoleon escapes only the first star."""
+    lines = event[-1]
+    lines[:] = [line.replace("*args, **kwargs:", r"*args, \*\*kwargs:") for line in lines]
+
+
 def check_repository(app: Sphinx, config: Config) -> None:
     if config.repository and not (_GITHUB.fullmatch(config.repository) and config.branch):
         raise ConfigError("give REPOSITORY=https://github.com/OWNER/NAME and a BRANCH, or neither")
@@ -111,4 +118,5 @@ def setup(app: Sphinx) -> None:
     app.add_config_value("branch", "", "env")
     app.connect("config-inited", check_repository)
     app.connect("source-read", on_source_read)
+    app.connect("autodoc-process-docstring", on_docstring, priority=100)
     app.connect("build-finished", add_index)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from fusedlab.lab.exercises import hooks, roofline
+from fusedlab.lab.exercises.grading import review
 from tests.lab.answers import (
     count_of,
     edited,
@@ -13,6 +14,7 @@ from tests.lab.answers import (
     imports,
     printed_exercises,
     run_cell,
+    submitted,
     with_prints,
 )
 from tests.lab.course import LESSONS, read
@@ -58,6 +60,12 @@ def test_a_step_names_the_earlier_one_that_it_needs():
     names = solved_up_to("keep and check")
     assert "step 1 (`keep`)" in graded(PRINTED["a recipe"][1], names).text
     assert graded(PRINTED["a checkpoint"][0], names).text.startswith("Your turn")
+
+
+def test_the_small_lean_halves_what_a_net_holds():
+    name, answer = submitted(PRINTED["drop it"][1], solved_up_to("drop it"))
+    (chart,) = review(CHECKS[name], answer).pictures
+    assert re.findall(r">([\d.]+) MiB<", chart.svg()) == ["3", "1.5"]
 
 
 SIZES = "{storage.data_ptr(): storage.nbytes() for storage in storages}"

@@ -4,6 +4,8 @@ import itertools
 import random
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -13,9 +15,10 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusedlab.draw.charts import bars
 from fusedlab.lab.blocks import table
 from fusedlab.lab.exercises.grading import Review, require, solved
-from fusedlab.lab.exercises.rules import incoming_for, require_close, require_tensor
+from fusedlab.lab.exercises.rules import Layer, incoming_for, require_close, require_tensor
 from fusedlab.lab.exercises.steps import Names, Step, checks_of
 from fusedlab.memory.measure import measure
 
@@ -163,7 +166,7 @@ def a_recipe(names: Names) -> None:
         require(_raises(recompute), "After a write to x, `recompute()` must raise. Use `keep(x)`.")
 
 
-def drop_it(names: Names) -> None:
+def drop_it(names: Names) -> Review:
     x, weight = (torch.randn(_SHAPE, requires_grad=True) for _ in range(2))
 
     def with_hooks(factor: int) -> tuple[Tensor, Tensor, StorageWeakRef]:
@@ -187,6 +190,22 @@ def drop_it(names: Names) -> None:
     loss, z, _ = with_hooks(1)
     z.mul_(2)
     require(_raises(loss.backward), "A write to a kept tensor goes unnoticed. Use `keep(t)`.")
+    hooks = saved_tensors_hooks(pack, lambda get: get())
+    held = {"stock": _mib_held(F.gelu), "yours": _mib_held(partial(names["cheap"], F.gelu), hooks)}
+    return solved("the same gradient. Six blocks of GELU and Linear now hold:", bars(held, "MiB"))
+
+
+def _mib_held(activation: Layer, hooks: AbstractContextManager[None] | None = None) -> float:
+    layers, graphs = [nn.Linear(256, 256) for _ in range(6)], []
+
+    def forward() -> None:
+        x = torch.ones(256, 256, requires_grad=True)
+        with hooks or nullcontext():
+            for layer in layers:
+                x = layer(activation(x))
+        graphs.append(x.grad_fn)
+
+    return measure(forward).over_time[-1].live_bytes / 2**20
 
 
 def a_checkpoint(names: Names) -> None:
