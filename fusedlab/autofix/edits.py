@@ -22,7 +22,7 @@ _USUAL = {"torch", "nn", "F"}  # a cell uses names that another has imported
 
 
 @dataclass(frozen=True)
-class Site:
+class EditSite:
     """The node at work on a line, with the statement around it."""
 
     source: Source
@@ -30,7 +30,7 @@ class Site:
     statement: ast.stmt
 
     @classmethod
-    def at(cls, line: SourceLine | None) -> "Site | None":
+    def at(cls, line: SourceLine | None) -> "EditSite | None":
         if line is None or line.span is None:
             return None
         try:
@@ -160,14 +160,14 @@ def _replaces_a_setting(edit: Edit | None) -> bool:
     return edit is not None and edit.source.between(*edit.splices[0][:2]) != "True"
 
 
-def _sites(place: Place | None) -> list[Site]:
+def _sites(place: Place | None) -> list[EditSite]:
     """The user's own lines that led here, innermost first. An installed package is never edited."""
     lines: tuple[SourceLine, ...] = (place, *place.callers[:_CALLERS]) if place else ()
-    sites = (Site.at(line) for line in lines if owner_of(line.file) is Owner.USER)
+    sites = (EditSite.at(line) for line in lines if owner_of(line.file) is Owner.USER)
     return [site for site in sites if site]
 
 
-def _copies_at_save(sites: list[Site], finding: Finding) -> Iterator[Edit | None]:
+def _copies_at_save(sites: list[EditSite], finding: Finding) -> Iterator[Edit | None]:
     written = finding.written_at.source if finding.written_at else ""
     for site in sites:
         inputs = operands(site.source, site.node)
@@ -176,7 +176,7 @@ def _copies_at_save(sites: list[Site], finding: Finding) -> Iterator[Edit | None
         yield from map(site.calling, [site.node, *inputs] if is_output else [*inputs, site.node])
 
 
-def _copies_at_write(sites: list[Site]) -> Iterator[Edit | None]:
+def _copies_at_write(sites: list[EditSite]) -> Iterator[Edit | None]:
     for site in sites:
         match site.node, site.statement:
             case ast.Call() as call, ast.Expr():

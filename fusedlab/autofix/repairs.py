@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusedlab.autofix.edits import Site, is_path
+from fusedlab.autofix.edits import EditSite, is_path
 from fusedlab.autofix.source import Edit, Source, Splice, insertion
 from fusedlab.autofix.statements import Statement
 from fusedlab.faults.data import Action, EventKind, Finding, FindingKind
@@ -139,7 +139,7 @@ def repairs_for(
 def without_retain_graph(stale: StaleGraph) -> list[Edit]:
     """People add it to get past the first error, and a repair often makes it needless."""
     edits = []
-    for site in filter(None, map(Site.at, {stale.backward, stale.earlier_backward})):
+    for site in filter(None, map(EditSite.at, {stale.backward, stale.earlier_backward})):
         arguments = [*getattr(site.node, "args", ()), *getattr(site.node, "keywords", ())]
         if arguments and ast.unparse(last := arguments[-1]) == "retain_graph=True":
             start = site.source.end(arguments[-2]) if arguments[1:] else site.source.start(last)
@@ -220,7 +220,9 @@ class _Repairs:
                 found += ((each, read) for read in _reads(each.node, maker.writes))
         for action, found in reads.items():
             for group in filter(None, [*([each] for each in found), found * (len(found) > 1)]):
-                edits = (Site(s.source, read, s.node).calling(read, "detach") for s, read in group)
+                edits = (
+                    EditSite(s.source, read, s.node).calling(read, "detach") for s, read in group
+                )
                 what = _listed(dict.fromkeys(each.code_of(read) for each, read in group))
                 lines = _lines_named(list(dict.fromkeys(each for each, _ in group)))
                 yield _repair(action, f"Detach {what} where it is used on {lines}.", *edits)
@@ -421,7 +423,7 @@ class _Repairs:
 
 def _retain_graph(finding: Finding) -> list[Repair | None]:
     line = finding.written_at if finding.kind is FindingKind.FREED else None
-    statement, site = Statement.at(line), Site.at(line)
+    statement, site = Statement.at(line), EditSite.at(line)
     if not (statement and site and isinstance(call := site.node, ast.Call)):
         return []
     warnings = {"create_graph": " Later losses then train through its result, so they differ."}
@@ -444,7 +446,7 @@ def _repair(action: Action, do: str, *edits: Edit | None, **more: Any) -> Repair
 def _detach_results(statements: list[Statement]) -> Repair | None:
     statements = list(dict.fromkeys(statements))
     edits = [
-        Site(each.source, value, each.node).calling(value, "detach")
+        EditSite(each.source, value, each.node).calling(value, "detach")
         for each in statements
         for value in each.stored_values
     ]

@@ -138,10 +138,10 @@ def changes_of(edits: Iterable[Edit]) -> list[Change]:
     splices: dict[Source, list[Splice]] = {}
     for edit in edits:
         splices.setdefault(edit.source, []).extend(edit.splices)
-    return [Change(source, _in_order(each)) for source, each in splices.items()]
+    return [Change(source, _sorted_splices(each)) for source, each in splices.items()]
 
 
-def _in_order(splices: list[Splice]) -> tuple[Splice, ...]:
+def _sorted_splices(splices: list[Splice]) -> tuple[Splice, ...]:
     """Without those in lines that another removes."""
     removals = [each for each in splices if not each.text]
     kept = (each for each in splices if not any(r.start < each.start < r.end for r in removals))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from fusedlab.autofix.edits import Site, whole
+from fusedlab.autofix.edits import EditSite, whole
 from fusedlab.autofix.source import Edit, Source, Splice, changes_of, insertion
 from fusedlab.observe.places import Owner, SourceLine, owner_of
 
@@ -23,7 +23,7 @@ class Statement:
     @classmethod
     def at(cls, line: SourceLine | None) -> "Statement | None":
         """None outside the user's own code."""
-        site = Site.at(line) if line and owner_of(line.file) is Owner.USER else None
+        site = EditSite.at(line) if line and owner_of(line.file) is Owner.USER else None
         if site is None:
             return None
         position = site.statement.lineno, site.statement.col_offset

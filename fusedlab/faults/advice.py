@@ -48,7 +48,7 @@ def why_saved(node: str | None, slot: str | None) -> str:
     return "Its gradient is computed from this input."
 
 
-def fill_in(fix: str, finding: Finding) -> str:
+def format_fix(fix: str, finding: Finding) -> str:
     return fix.format(copy_at_save=_copy_at_save(finding), buffer_flag=buffer_flag())
 
 

@@ -46,14 +46,16 @@ class Evidence(NamedTuple):
 @dataclass(frozen=True)
 class CauseRow:
     lesson: str  # the notebook that explains it
-    fix: str | Callable[[Finding], str]  # text may use the fields of `advice.fill_in`
+    fix: str | Callable[[Finding], str]  # text may use the fields of `advice.format_fix`
     why: str = ""  # if empty, why the node needs the tensor
     message: str = ""  # with the fields of `display.text.headline`; if empty, that of its kind
     test: Callable[[Evidence], object] | None = None
     error: str = ""  # a regular expression; its later alternatives are from our own in-place ops
-    is_mechanical: bool = False  # the author meant a snapshot of the save, so `--fix` may patch it
-    has_choices: bool = False  # each repair trains something else
-    is_plain_write: bool = False  # its fix is a new tensor, which would lose a weight's update
+    is_mechanical: bool = False  # `--fix` may patch it: backward should just get the saved values
+    has_choices: bool = (
+        False  # a stale graph: its repairs train different things, so the user picks
+    )
+    advises_new_tensor: bool = False  # a weight gets other advice, as that would lose its update
     blames_maker: bool = False  # the line to change is the one that made the tensor
 
 
@@ -240,7 +242,7 @@ class Cause(StrEnum):
         "under `torch.no_grad()`.",
         lesson=_SILENT,
         is_mechanical=True,
-        is_plain_write=True,
+        advises_new_tensor=True,
     )
     CTX_ATTRIBUTE = "ctx attribute", CauseRow(
         test=lambda e: (e.finding.slot or "").startswith(CTX),
@@ -269,21 +271,21 @@ class Cause(StrEnum):
         "parts in a list and `torch.stack` them, or use `torch.where`.",
         lesson=_ROWS,
         is_mechanical=True,
-        is_plain_write=True,
+        advises_new_tensor=True,
     )
     AUGMENTED_ASSIGNMENT = "augmented assignment", CauseRow(
         test=lambda e: isinstance(e.syntax, ast.AugAssign),
         fix=advice.for_operator,
         lesson=_START,
         is_mechanical=True,
-        is_plain_write=True,
+        advises_new_tensor=True,
     )
     INPLACE_METHOD = "in-place method", CauseRow(
         test=_is_inplace_method,
         fix=advice.for_method,
         lesson=_SAVES,
         is_mechanical=True,
-        is_plain_write=True,
+        advises_new_tensor=True,
     )
     INPLACE_FLAG = "inplace flag", CauseRow(
         test=lambda e: re.search("elu|dropout|silu|mish|hard|threshold", e.op),
@@ -296,7 +298,7 @@ class Cause(StrEnum):
         fix=advice.for_any_write,
         lesson=_SAVES,
         is_mechanical=True,
-        is_plain_write=True,
+        advises_new_tensor=True,
     )
 
     # Writes that PyTorch refuses
@@ -442,7 +444,7 @@ def diagnose(evidence: Evidence, suspected: Cause | None) -> None:
     passing = (c for c in Cause if c is suspected or (c.row.test and c.row.test(evidence)))
     finding.cause = cause = next(passing)
     finding.why = suspected.row.why if suspected else ""
-    if evidence.is_weight and cause.row.is_plain_write:
+    if evidence.is_weight and cause.row.advises_new_tensor:
         finding.fix = advice.for_weight(finding)
 
 
@@ -461,4 +463,4 @@ def add_advice(finding: Finding) -> None:
     row = row_of(finding)
     finding.why = finding.why or row.why or advice.why_saved(finding.node, finding.slot)
     if not finding.fix:
-        finding.fix = row.fix(finding) if callable(row.fix) else advice.fill_in(row.fix, finding)
+        finding.fix = row.fix(finding) if callable(row.fix) else advice.format_fix(row.fix, finding)

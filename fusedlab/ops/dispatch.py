@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusedlab.ops import internals, launch, traced
 from fusedlab.ops.function import FusedActDropout
-from fusedlab.ops.layout import in_order, is_dense, may_overlap, memory_order, part
+from fusedlab.ops.layout import is_dense, may_overlap_itself, memory_order, part, to_order
 from fusedlab.ops.spec import Spec
 
 
@@ -43,7 +43,7 @@ def apply(x: Tensor, spec: Spec, seed: Tensor | None = None) -> Tensor:
 
 def why_not_writable(x: Tensor) -> str | None:
     """Why x may not be overwritten, or None if it may."""
-    if not x.is_contiguous() and may_overlap(x):
+    if not x.is_contiguous() and may_overlap_itself(x):
         return (
             "the input's elements overlap in memory (as after expand or unfold), "
             "so it cannot be written in place"
@@ -103,5 +103,5 @@ def _is_reshape(view: Tensor, base: Tensor) -> bool:
         for x in (view, base)
     )
     return of_view == of_base and all(
-        in_order(x, memory_order(x)).is_contiguous() for x in (view, base)
+        to_order(x, memory_order(x)).is_contiguous() for x in (view, base)
     )

@@ -24,11 +24,11 @@ from fusedlab.ops.layout import (
     channel_strides,
     copy_outside,
     from_order,
-    in_order,
     kernel_view,
     memory_order,
     part,
     splice,
+    to_order,
 )
 from fusedlab.ops.spec import Spec
 
@@ -111,7 +111,7 @@ def _empty_in_order(like: Tensor, order: Order) -> Tensor:
     if order is None:
         return torch.empty_like(like, memory_format=torch.contiguous_format)
     if torch.compiler.is_compiling():  # Inductor 2.16 loses the strides of `empty_permuted`
-        return from_order(like.new_empty(in_order(like, order).shape), order)
+        return from_order(like.new_empty(to_order(like, order).shape), order)
     return torch.empty_permuted(like.shape, order, dtype=like.dtype, device=like.device)
 
 

@@ -35,7 +35,7 @@ def memory_order(x: Tensor) -> Order:
     return tuple(order)
 
 
-def in_order(x: Tensor, order: Order) -> Tensor:
+def to_order(x: Tensor, order: Order) -> Tensor:
     return x if order is None else x.permute(order)
 
 
@@ -68,7 +68,7 @@ def runs(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, i
     return tuple(merged) or ((1, 1),)
 
 
-def may_overlap(x: Tensor) -> bool:
+def may_overlap_itself(x: Tensor) -> bool:
     """False if each stride is larger than the farthest offset that the smaller strides reach."""
     order = memory_order(x)
     reach = 0
@@ -85,7 +85,7 @@ def part(x: Tensor, window: Window) -> Tensor:
 
 def kernel_view(x: Tensor, window: Window, order: Order) -> Tensor:
     """The part of x that a kernel works on, with its dimensions in the kernel's order."""
-    return x if window is None and order is None else in_order(part(x, window), order)
+    return x if window is None and order is None else to_order(part(x, window), order)
 
 
 def splice(whole: Tensor, inside: Tensor, window: Window) -> Tensor:
@@ -95,9 +95,9 @@ def splice(whole: Tensor, inside: Tensor, window: Window) -> Tensor:
     """
     if window is None:
         return inside
-    order = memory_order(torch.empty_like(whole) if may_overlap(whole) else whole)
+    order = memory_order(torch.empty_like(whole) if may_overlap_itself(whole) else whole)
     before, after = (part(whole, side) for side in _sides(whole, window))
-    pieces, dim = [in_order(x, order) for x in (before, inside, after)], window[0] % whole.dim()
+    pieces, dim = [to_order(x, order) for x in (before, inside, after)], window[0] % whole.dim()
     return from_order(torch.cat(pieces, dim if order is None else order.index(dim)), order)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusedlab.ops import internals, launch, reference
 from fusedlab.ops.function import FusedActDropout
-from fusedlab.ops.layout import channel_strides, from_order, in_order, memory_order, part, splice
+from fusedlab.ops.layout import channel_strides, from_order, memory_order, part, splice, to_order
 from fusedlab.ops.spec import Spec, make_spec
 
 _COPY = make_spec("identity", 0.0)
@@ -40,7 +40,7 @@ def in_builtin_ops(x: Tensor, spec: Spec, seed: Tensor | None) -> Tensor:
     if seed is not None:
         order = memory_order(y)
         channels = channel_strides(y.shape, order) if spec.channelwise else None
-        y = in_order(y, order)
+        y = to_order(y, order)
         keep = reference.keep_mask(y, seed, channels, spec)
         y = from_order(torch.where(keep, y * spec.scale, 0.0), order)
     elif records and spec.rule.saves == "bit" and not spec.inplace and spec.window is None:

@@ -10,7 +10,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fusedlab.ops.cuda import launch
-from fusedlab.ops.layout import channel_strides, in_order, memory_order
+from fusedlab.ops.layout import channel_strides, memory_order, to_order
 from fusedlab.ops.spec import make_spec
 
 TYPES = [
@@ -58,7 +58,7 @@ def compiled_step(capability, name, dtype, cut, channelwise):
     x = cut(torch.empty(4, 32, 16, 16, dtype=dtype))
     spec, seed, order = make_spec(name, 0.1), torch.tensor(1), memory_order(x)
     channels = channel_strides(x.shape, order) if channelwise else None
-    x = in_order(x, order)
+    x = to_order(x, order)
     bits = torch.empty(x.numel() // 8, dtype=torch.uint8) if spec.rule.saves == "bit" else None
     launch.run("forward", x, x, bits, seed, channels, spec)
     result, seed = torch.empty(x.shape, dtype=dtype), seed if spec.rule.redraws else None

@@ -16,7 +16,7 @@ _ASSIGNMENTS: dict[str, str] = {Op.SET_ITEM: "an assignment", Op.SET_DATA: "an a
 _MESSAGES = {  # for a cause that has none of its own
     FindingKind.OVERWRITTEN: "Version error: {writer} overwrote {saved} ({versions})",
     FindingKind.SILENT: "Silently wrong: {writer} changed {saved}, and nothing was raised",
-    FindingKind.FREED: "Second backward: {freer} freed {saved}, and this loss needs it again",
+    FindingKind.FREED: "Second backward: {freed_by} freed {saved}, and this loss needs it again",
     FindingKind.FORBIDDEN: (
         "Forbidden write: {writer} writes to a tensor that autograd cannot follow"
     ),
@@ -37,7 +37,7 @@ def headline(finding: Finding) -> str:
     on_saving_line = f" on {_line(saved_at, written_at)}" if saved_at else ""
     message = (row_of(finding).message or _MESSAGES[finding.kind]).format(
         writer=_writer(finding),
-        freer=_writer(finding) if written_at else "an earlier backward",
+        freed_by=_writer(finding) if written_at else "an earlier backward",
         saved=f"what {finding.node or 'a node'} saved{on_saving_line}",
         on_saving_line=on_saving_line,
         made=f", made on {_line(made_at, written_at)}" if made_at else "",
