@@ -23,10 +23,9 @@ from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Observer, Op
 from fusedlab.observe.fingerprints import Sketch, sketch_of
 from fusedlab.observe.objects import tensors_in
-from fusedlab.observe.storages import StorageTable, exact_copy, is_shared_with_outside, span_of
+from fusedlab.observe.storages import StorageTable, is_shared_with_outside, snapshot_of
 
 ROUNDING = 1e-5  # relative to a tensor's norm
-_SPARSEST = 8  # a view that covers less of its span than one in so many is copied densely
 # The calls through which values leave PyTorch: for a print, an `if`, NumPy or `torch.save`.
 _READS = {"item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "untyped_storage"} | {
     f"__{name}__"
@@ -47,13 +46,10 @@ class Snapshots(Observer):
             call.args = (*call.args[:2], True, *call.args[3:])
 
     def packed(self, tensor: Tensor) -> Tensor:
-        is_plain = internals.has_values(tensor) and tensor.numel() > 0
-        if is_plain and span_of(tensor) <= _SPARSEST * max(tensor.numel(), 1024):
-            return exact_copy(tensor)
-        return tensor.detach().clone()
+        return snapshot_of(tensor)
 
     def unpacked(self, token: Tensor, tensor: Tensor) -> Tensor:
-        return self.packed(token)  # a custom backward may write to what it gets
+        return snapshot_of(token)  # a custom backward may write to what it gets
 
 
 class Seen(StrEnum):

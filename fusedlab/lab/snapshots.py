@@ -19,6 +19,7 @@ from fusedlab.lab.panels import seeded
 from fusedlab.observe import graph
 from fusedlab.observe.calls import Call, Interceptor, Observer, tensors_in
 from fusedlab.observe.patches import observing
+from fusedlab.observe.storages import snapshot_of
 
 
 class _BackwardLog(Observer):
@@ -49,9 +50,14 @@ class _BackwardLog(Observer):
 
 
 def gradient_and_reference(run: Callable[[], object]) -> tuple[Tensor, Tensor] | None:
-    """All the gradients of a run, end to end, and those with snapshots. It runs twice more."""
+    """Return a run's gradients as one flat tensor, and the reference's. It calls `run` twice.
+
+    None if the reference does not count.
+    """
     log, _ = _logged(run, contextlib.nullcontext)
-    snapshots, is_clean = _logged(run, lambda: saved_tensors_hooks(_snapshot, lambda saved: saved))
+    snapshots, is_clean = _logged(
+        run, lambda: saved_tensors_hooks(snapshot_of, lambda saved: saved)
+    )
     are_alike = [each.shape for each in log.gradients] == [t.shape for t in snapshots.gradients]
     if (
         is_clean
@@ -63,13 +69,10 @@ def gradient_and_reference(run: Callable[[], object]) -> tuple[Tensor, Tensor] |
     return None
 
 
-def _snapshot(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone()
-
-
 def _logged(
     run: Callable[[], object], hooks: Callable[[], AbstractContextManager[None]]
 ) -> tuple[_BackwardLog, bool]:
+    """Call `run` under the hooks. Return its log, and whether `explain` found the run clean."""
     log = _BackwardLog()
 
     def attempt() -> None:

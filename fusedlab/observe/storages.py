@@ -14,6 +14,7 @@ from fusedlab.observe.interrupts import holds_interrupts
 
 T = TypeVar("T")
 _C: Any = torch._C
+_MAX_SPREAD = 8  # a snapshot keeps a view's strides unless that takes this many times the memory
 
 # After one of these calls, code outside PyTorch can write to the tensor's memory.
 EXPORTS = frozenset(
@@ -143,6 +144,14 @@ def exact_copy(tensor: Tensor) -> Tensor:
         (lead + span_of(tensor),), (1,), tensor.storage_offset() - lead
     )
     return memory.clone().as_strided(tensor.shape, tensor.stride(), lead)
+
+
+def snapshot_of(tensor: Tensor) -> Tensor:
+    """A copy of a saved tensor for a reference run, with the same strides wherever it can."""
+    is_plain = internals.has_values(tensor) and tensor.numel() > 0
+    if is_plain and span_of(tensor) <= _MAX_SPREAD * max(tensor.numel(), 1024):
+        return exact_copy(tensor)
+    return tensor.detach().clone()
 
 
 def parts_of(tensor: Tensor) -> list[Tensor] | None:

@@ -93,3 +93,18 @@ def test_the_parts_of_a_sparse_tensor_hold_its_values(layout):
     x = torch.eye(3).to_sparse(layout=layout)
     storages.parts_of(x)[0].mul_(2)
     assert torch.equal(x.to_dense(), 2 * torch.eye(3))
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[0].expand(3, 6)]
+)
+def test_a_snapshot_keeps_the_strides_and_the_old_values(view):
+    x = torch.arange(24.0).view(4, 6)
+    expected, snapshot = view(x.clone()), storages.snapshot_of(view(x))
+    x.zero_()
+    assert (snapshot.tolist(), snapshot.stride()) == (expected.tolist(), expected.stride())
+
+
+def test_a_snapshot_of_one_column_does_not_copy_the_whole_matrix():
+    column = torch.ones(200, 200)[:, 0]
+    assert storages.snapshot_of(column).untyped_storage().nbytes() == column.nbytes
