@@ -34,7 +34,7 @@ BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
 class Op(StrEnum):
-    """The operations that need care. Any other goes by its name in PyTorch."""
+    """The names of the operations that get special treatment. Others keep PyTorch's name."""
 
     BACKWARD = "backward"
     BROADCAST = "broadcast_buffers"
@@ -50,7 +50,7 @@ class Op(StrEnum):
     UNSEEN = "unseen write"
 
 
-COMPILED = "CompiledFunction"  # what a compiled region is to autograd
+COMPILED = "CompiledFunction"  # the name of a compiled region's autograd Function
 
 
 @dataclass(slots=True)
@@ -75,7 +75,7 @@ class Call:
 
 
 class Observer:
-    """Override what you need. Methods run one at a time, hidden from every mode."""
+    """The events that a tool can handle. Methods run one at a time, hidden from every mode."""
 
     needs_plain_saves = False  # if so, `lean` leaves each saved tensor in its node
 
@@ -104,7 +104,7 @@ class Observer:
         """A saved-tensor hook takes the tensor. The result comes back to `unpacked`."""
 
     def hook_returned(self, token: Any, content: object) -> None:
-        """The hook has made this of the tensor."""
+        """The pack hook has returned `content`. `token` is what `packed` returned."""
 
     def unpacked(self, token: Any, tensor: Tensor) -> Any:
         """A saved-tensor hook hands this tensor to backward. A result takes its place."""
@@ -112,7 +112,7 @@ class Observer:
 
 @lru_cache(maxsize=4096)
 def op_name(func: Callable[..., Any]) -> str | None:
-    """Such as "relu_", ".data" or ".data =". None if the call only looks at metadata."""
+    """A call's name, such as "relu_", ".data" or ".data =". None if it only reads metadata."""
     name = getattr(func, "__name__", type(func).__name__)
     if name in ("__get__", "__set__", "__delete__"):
         attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
@@ -127,7 +127,11 @@ _all: "weakref.WeakSet[Interceptor]" = weakref.WeakSet()
 
 
 class _Waiting(threading.local):
-    """PyTorch takes a mode off its stack for the length of a call. These want to see backward."""
+    """This thread's interceptors that are in the middle of a call of `backward` or `grad`.
+
+    PyTorch takes a mode off its stack while the mode handles a call. `patches.run_backward` puts
+    these back, so that they see what happens inside backward.
+    """
 
     interceptors: tuple["Interceptor", ...] = ()
 
@@ -139,11 +143,11 @@ class RecomputeMode(TorchFunctionMode):
     """A mode that changes what is saved, and not what is computed. Interceptors go beneath it."""
 
     def before_unseen_code(self, tensors: list[Tensor]) -> None:
-        """A custom Function or TorchScript gets these, and may hand them to C++ code."""
+        """A custom Function or TorchScript will get these tensors, and may pass them to C++."""
 
 
 class Interceptor(TorchFunctionMode):
-    """The mode for one observer."""
+    """The function mode that reports each call to one observer."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -194,7 +198,7 @@ class Interceptor(TorchFunctionMode):
     @never_compiled(nor_callees=True)
     @interrupts.holds_interrupts
     def tell(self, method: Callable[..., Any], *args: Any) -> Any:
-        """Run some of the observer's code (rule 3)."""
+        """Run an observer's method, hidden from every mode. An error is a blind spot (rule 3)."""
         if not self.active:
             return None
         try:
@@ -214,7 +218,7 @@ class Interceptor(TorchFunctionMode):
         return thread is self.first_thread or thread in self.threads
 
     def stop(self) -> None:
-        with self._lock:  # another thread may be in the middle of telling
+        with self._lock:  # another thread may be in the middle of `tell`
             self.active = False
 
 
@@ -230,7 +234,7 @@ def needs_plain_saves() -> bool:
 
 
 def active_interceptors() -> list[Interceptor]:
-    """Those of every thread, whether they are on its stack or not."""
+    """The active interceptors of all threads, even those that are off the mode stack just now."""
     return [each for each in list(_all) if each.active]
 
 

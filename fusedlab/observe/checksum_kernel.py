@@ -15,13 +15,13 @@ _ROWS_A_THREAD = 32
 
 
 def loaded() -> Callable[[int, int, int], bytes]:
-    """Compile all that the result will need, so that it cannot fail later."""
+    """Compile both kernels now, so that no later call can fail, and return `_sums`."""
     _alone(), _together()
     return _sums
 
 
 def _sums(address: int, height: int, width: int) -> bytes:
-    """Of the 64-bit words there: the columns', and then the rows'."""
+    """The column sums and then the row sums of the table of 64-bit words at the address."""
     found = (ctypes.c_int64 * (width + height))()
     arguments = (address, height, width, ctypes.addressof(found))
     share(height // _ROWS_A_THREAD, _alone, _together, arguments)

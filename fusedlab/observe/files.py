@@ -38,7 +38,7 @@ Function = Callable[..., Any]
 
 
 class Overlay:
-    """Paths under the `free` folders are really written.
+    """Redirects a program's writes to copies under `root`, except those in the `free` folders.
 
     `applies` says whether the running code is the program's.
     """
@@ -66,19 +66,19 @@ class Overlay:
             yield
 
     def start_from(self, backup: str, created: list[str]) -> None:
-        """Rule 4. These are a `Backup`'s `root` and `created`."""
+        """Show the files as they were before the `Backup` with this root and list (rule 4)."""
         if os.path.isdir(backup):
             shutil.copytree(backup, self._root, copy_function=os.link, dirs_exist_ok=True)
         self._removed += (self._copy_path(path) + os.sep for path in created)
 
     def is_free(self, path: str) -> bool:
-        """Whether the program may really change it. Users keep files in shared memory too."""
+        """Whether writes to the path go through. Not in /dev/shm, where users keep files too."""
         whole = _whole(path) + os.sep
         is_device = whole.startswith("/dev/") and not whole.startswith("/dev/shm/")
         return is_device or whole.startswith(self._free)
 
     def _replacements(self) -> dict[int, Function]:
-        """By the id of the original."""
+        """The replacement for each file function, keyed by the id of the original."""
         table: list[tuple[list[Function], Function]] = [
             ([open], self._open),
             ([os.open], self._open_descriptor),
@@ -193,13 +193,16 @@ class Overlay:
         self._remove(call, path, self._copied(dst, contents=False), **kwargs)
 
     def _link(self, call: Function, path: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
-        """A copy, since a write through a link would reach the real file."""
+        """Copy the file in place of linking it, since a write through a link would reach it."""
         original = self._current(os.path.join(os.path.dirname(dst), path))
         if os.path.isfile(original):
             shutil.copyfile(original, self._copied(dst))
 
     def _mute(self, file: Any) -> Callable[[], None]:
-        """Rule 2. Every layer of buffering ends in the raw file's `write`. Returns the undo."""
+        """Drop the writes to an open file (rule 2), and return a function that undoes this.
+
+        Every layer of buffering ends in the raw file's `write`, so only that is replaced.
+        """
         raw = _raw(file)
         file.flush()
         position, write, truncate = raw.tell(), raw.write, raw.truncate
@@ -222,7 +225,7 @@ class Overlay:
         return undo
 
     def _reconnect_open_files(self) -> None:
-        """A logger that the program set up must not lose what it writes later."""
+        """Point files that are left open at their real paths, or a logger would lose its output."""
         for file, path in list(self._opened.items()):
             if not file.closed:
                 file.flush()
@@ -255,7 +258,7 @@ class _Listing(chain):
 
 
 class Backup:
-    """Rule 4. Each file is copied under `root` before its first change."""
+    """Lets writes happen, but copies each file under `root` before its first change (rule 4)."""
 
     def __init__(self, root: str) -> None:
         self.root, self.created = root, list[str]()
@@ -323,7 +326,7 @@ class Backup:
 
 
 class _LikeABuiltin:
-    """As a class's attribute it gets no `self`, where a Python function would."""
+    """Wraps a function so that, like a builtin, it gets no `self` as a class's attribute."""
 
     def __init__(self, function: Function) -> None:
         self._function = function
@@ -335,7 +338,10 @@ class _LikeABuiltin:
 def _redirections(
     table: list[tuple[list[Function], Function]], applies: Callable[[], bool]
 ) -> dict[int, Function]:
-    """By the id of the original. Each redirect gets the original, and then its arguments."""
+    """Build the table's replacements, keyed by the id of the original function.
+
+    Each redirect is called with the original, and then the original's arguments.
+    """
 
     def redirected(original: Function, redirect: Function) -> Function:
         def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -360,7 +366,10 @@ def _redirections(
 
 @contextmanager
 def _replaced(replacements: dict[int, Function]) -> Iterator[None]:
-    """Rule 1. From Python 3.13 on, a class in `glob` has names for some of them."""
+    """Put the replacements under every name that the originals have (rule 1).
+
+    From Python 3.13 on, a class in `glob` has names for some of them too.
+    """
     modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
     classes = [each for each in vars(glob).values() if isinstance(each, type)]
     with ExitStack() as stack:
@@ -390,7 +399,7 @@ def _write_to_real_path(raw: Any, path: str, data: Any) -> int:
 
 
 def files_open_for_writing() -> list[Any]:
-    """The outermost object for each, such as a text file and not its buffer."""
+    """The files that are open for writing, each as its outermost object and not its buffer."""
     layers = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom, io.FileIO)
     files = [each for each in gc.get_objects() if type(each) in layers]
     outermost = {}
@@ -410,7 +419,7 @@ def _raw(file: Any) -> Any:
 
 
 def _in_os(names: str) -> list[Function]:
-    """Those that this system has."""
+    """The functions of `os` with these names, leaving out any that this system lacks."""
     return [getattr(os, name) for name in names.split() if hasattr(os, name)]
 
 
@@ -419,5 +428,6 @@ def _package_of(names: dict[str, Any]) -> str:
 
 
 def _whole(path: Any) -> str:
+    """The absolute path, with links resolved in its folder but not in its last part."""
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
     return os.path.join(os.path.realpath(folder), name)

@@ -42,7 +42,7 @@ class Region(NamedTuple):
 
 
 class Sketch(NamedTuple):
-    """A tensor in a few numbers. Two sketches lie about as far apart as their tensors do."""
+    """A tensor summed up in a few numbers. Two sketches differ about as much as their tensors."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -51,7 +51,7 @@ class Sketch(NamedTuple):
     sums: tuple[float, ...]  # of the elements, with random signs
 
     def is_close(self, other: "Sketch", tolerance: float) -> bool:
-        """The tolerance is relative to this tensor's norm."""
+        """Whether the two tensors agree, within a tolerance relative to this one's norm."""
         is_alike = self[:3] == other[:3]
         return is_alike and math.dist(self.sums, other.sums) <= tolerance * self.norm
 
@@ -77,13 +77,14 @@ def sketch_of(tensor: Tensor) -> Sketch:
 
 @cache
 def _signs(bits: int, device: torch.device) -> Tensor:
-    """2**bits of them, so that tensors of many sizes share a few tables."""
+    """A fixed table of 2**bits random signs, so that tensors of many sizes share a few tables."""
     generator = torch.Generator().manual_seed(0)  # not the program's stream
     draws = torch.randint(2, (1 << bits,), generator=generator, dtype=torch.int8, device="cpu")
     return (draws * 2 - 1).to(device)
 
 
 def may_overlap(one: Region | None, other: Region | None) -> bool:
+    """Whether two regions of a storage may share bytes. An unknown region, None, may."""
     return one is None or other is None or (one.start < other.end and other.start < one.end)
 
 
@@ -104,7 +105,7 @@ def region_of(tensor: Tensor) -> Region | None:
 
 
 def checksum_of(tensor: Tensor, strides: tuple[int, ...] = ()) -> int | None:
-    """With `strides`, the checksum that its values would have if they were laid out so."""
+    """A tensor's checksum. With `strides`, the one that it would have in that layout."""
     if strides and len(strides) == tensor.dim() and strides != tensor.stride():
         with outside_transforms():
             once = tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]
@@ -114,7 +115,7 @@ def checksum_of(tensor: Tensor, strides: tuple[int, ...] = ()) -> int | None:
 
 
 def checksum(storage: UntypedStorage | None, region: Region | None) -> int | None:
-    """Of the region's bytes in order. None where the memory cannot be read now."""
+    """The checksum of the region's bytes, in order. None if the memory cannot be read now."""
     if storage is None or region is None:
         return None
     if region.end > storage.nbytes():  # sharded training frees storages for a while
@@ -161,7 +162,9 @@ def _sums(data: Tensor) -> Tensor:
 
 
 def _table_shape(length: int) -> tuple[int, int]:
-    """The width divides none of the tensor's sizes, so that its own rows, which programs do
+    """The rows and the width of the table that `_sums` folds so many bytes into.
+
+    The width divides none of the tensor's sizes. So the tensor's own rows, which programs do
     shuffle, never line up with the table's.
     """
     width = next(width for width in _WIDTHS if length % width)
@@ -174,7 +177,7 @@ def _crc(address: int, length: int, so_far: int = 0) -> int:
 
 
 class _ChecksumKernel:
-    """Gives the same sums as `_sums`, in a third of the time."""
+    """Loads the Numba kernel, which gives the same sums as `_sums` in a third of the time."""
 
     def __init__(self) -> None:
         self.bytes_to_wait = 1 << 30  # Numba takes a second to load, which a short run would feel

@@ -17,7 +17,7 @@ _EARLIER = "fusedlab: next_functions"
 
 
 def nodes_of(tensors: Iterable[Tensor]) -> list[Node]:
-    """Where the histories of these tensors and their tangents end, under each transform."""
+    """The `grad_fn` of each tensor, of its tangent, and of what it wraps under `torch.func`."""
     nodes = []
     for tensor in tensors:
         try:
@@ -43,7 +43,10 @@ def is_leaf(tensor: Tensor) -> bool:
 
 
 def unvisited(roots: list[Node], mark: object) -> Iterator[Node]:
-    """Each node behind the roots, once in its life. Nodes take no weak reference, but a mark."""
+    """Yield the roots and the nodes behind them that no walk with this `mark` has visited.
+
+    Nodes do not support weak references, so a visit is noted in the node's own `metadata`.
+    """
     while roots:
         node = roots.pop()
         if node is not None and mark not in node.metadata:
@@ -68,27 +71,27 @@ def behind(roots: Iterable[Node], stops_at: Callable[[Node], bool] = lambda _: F
 
 
 def leaf_of(node: Node) -> Tensor | None:
-    """The tensor into whose `.grad` the node adds."""
+    """The leaf into whose `.grad` an AccumulateGrad node adds. None for any other node."""
     return node.variable if type(node).__name__ == "AccumulateGrad" else None
 
 
 def leaves_among(nodes: Iterable[Node]) -> dict[int, Tensor]:
-    """By id."""
+    """The leaves that these nodes accumulate into, keyed by id."""
     return {id(leaf): leaf for leaf in map(leaf_of, nodes) if leaf is not None}
 
 
 def wraps_a_node(node: Node) -> bool:
-    """After a write through a view, the op's own node sits inside this one."""
+    """Whether this is a CopySlices, which wraps the op's own node after a write through a view."""
     return type(node).__name__ == "CopySlices"
 
 
 def hides_saves(node: Node) -> bool:
-    """Functions written in C++ have no class of their own in Python, and so show nothing."""
+    """Whether Python cannot read what the node saved, as for a Function written in C++."""
     return type(node).__name__ in ("CopySlices", "CppFunction")
 
 
 def after_next_run(node: Node, callback: Callable[[tuple[Any, ...]], None]) -> None:
-    """The callback gets the gradients that the node has computed."""
+    """Call back once, after the node's next run, with the gradients that it has computed."""
 
     def once(gradients: tuple[Any, ...], _: Any) -> None:
         hook.remove()
@@ -142,7 +145,7 @@ def in_order(roots: list[Node]) -> list[Node]:
 
 
 def nearest(nodes: list[Node], centre: Node, limit: int) -> list[Node]:
-    """Those of the nodes that are the fewest edges from the centre, in their order."""
+    """The `limit` nodes that are the fewest edges from the centre, in the order of `nodes`."""
     if len(nodes) <= limit:
         return nodes
     neighbours: dict[Node, list[Node]] = {node: [] for node in nodes}
@@ -151,7 +154,7 @@ def nearest(nodes: list[Node], centre: Node, limit: int) -> list[Node]:
             neighbours[node].append(earlier)
             neighbours[earlier].append(node)
     near = [centre]
-    for node in near:  # which grows as we go, breadth first
+    for node in near:  # the list grows during the loop: a breadth-first search
         near += [each for each in dict.fromkeys(neighbours.get(node, ())) if each not in near]
         del near[limit:]
     return [node for node in nodes if node in near]

@@ -23,7 +23,7 @@ MODULE_CALL = getattr(nn.Module, "_call_impl", nn.Module.__call__).__code__
 
 @contextmanager
 def naming_what_is_missing() -> Iterator[None]:
-    """Any release may drop a private name. Then say that the fault is not in the user's code."""
+    """Turn the error for a private name that PyTorch has dropped into one that says so."""
     try:
         yield
     except (AttributeError, ImportError) as error:
@@ -77,7 +77,10 @@ def unpack(node: Node, slot: str) -> object:
 
 
 def is_wrapped_number(tensor: Tensor) -> bool:
-    """PyTorch wraps the 2 of `x * 2` in a tensor, which gives way to any other in promotion."""
+    """Whether this is a Python number that PyTorch has wrapped, such as the 2 of `x * 2`.
+
+    Such a tensor gives way to any other in type promotion.
+    """
     narrower = {torch.float64: torch.float32, torch.int64: torch.int32}.get(tensor.dtype)
     if tensor.dim() or narrower is None:
         return not tensor.dim() and tensor.dtype in (torch.bool, torch.complex128)
@@ -85,7 +88,7 @@ def is_wrapped_number(tensor: Tensor) -> bool:
 
 
 def stale_checkpoint_entry(error: BaseException) -> tuple[Tensor, int] | None:
-    """If a selective checkpoint raised this: the tensor that it kept, and at which version."""
+    """The tensor and version that a selective checkpoint kept, if this is its version error."""
     if "selective activation checkpoint has been mutated" not in str(error):
         return None
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
@@ -94,7 +97,7 @@ def stale_checkpoint_entry(error: BaseException) -> tuple[Tensor, int] | None:
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor | None]]:
-    """Its parameters and buffers by name, much more quickly than from `named_parameters`."""
+    """A module's own parameters and buffers by name, much faster than `named_parameters`."""
     return [*module._parameters.items(), *module._buffers.items()]
 
 
@@ -103,7 +106,10 @@ def hooks_of(tensor: Any) -> dict[int, Callable[..., Any]]:
 
 
 def ran_in_training(node: Node) -> bool:
-    """The nodes of a second derivative call it `train`, or exist only in training."""
+    """Whether the node's op ran in training mode.
+
+    The nodes of a second derivative call that flag `train`, or exist only in training.
+    """
     if node.name() in ("CudnnBatchNormBackwardBackward0", "MiopenBatchNormBackwardBackward0"):
         return True
     return getattr(node, "_saved_training", False) or getattr(node, "_saved_train", False)
@@ -119,7 +125,7 @@ def running_node() -> Node | None:
 
 
 def next_node_number() -> int:
-    """Each thread numbers its nodes in the order that it makes them."""
+    """The number that this thread's next node will get. Each thread counts its own nodes."""
     return _C._autograd._get_sequence_nr()
 
 
@@ -133,7 +139,7 @@ def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-# Quicker, for a tensor that autograd can save.
+# A quicker `version`, for a tensor that autograd can save.
 plain_version: Callable[[Tensor], int] = attrgetter("_version")
 
 
@@ -170,7 +176,7 @@ def layers_of(tensor: Tensor) -> list[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage | None:
-    """None for a sparse tensor."""
+    """The tensor's storage, under any `torch.func` wrappers. None for a sparse tensor."""
     try:
         return (layers_of(tensor)[-1] if is_wrapped(tensor) else tensor).untyped_storage()
     except RuntimeError:
@@ -178,7 +184,7 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
 
 
 def is_wrapped(tensor: Tensor) -> bool:
-    """By torch.func, which alone can use such a tensor."""
+    """Whether this is a wrapper made by `torch.func`, which only works inside its transform."""
     return _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
@@ -187,7 +193,7 @@ def no_transforms() -> AbstractContextManager[Any]:
 
 
 def address_of(tensor: Tensor) -> int:
-    """Of its storage. Unlike `data_ptr`, this does not count as a request to write."""
+    """The address of the tensor's storage. Unlike `data_ptr`, it is no request to write."""
     return _C._data_address(layers_of(tensor)[-1])
 
 
@@ -226,7 +232,7 @@ def has_saved_tensor_hooks() -> bool:
 
 
 def allows_saved_tensor_hooks() -> bool:
-    """torch.func forbids them."""
+    """Whether saved-tensor hooks may be pushed now. `torch.func` forbids them."""
     return _C._autograd._saved_tensors_hooks_is_enabled()
 
 
@@ -240,7 +246,10 @@ def _function_modes() -> list[Any]:
 
 
 def has_modes_other_than(kinds: tuple[type, ...]) -> bool:
-    """Among this thread's function modes, on or off. That of a default device does not count."""
+    """Whether this thread has a function mode of another kind, even a disabled one.
+
+    The mode of a default device does not count.
+    """
     if not _C._len_torch_function_stack():
         return False
     from torch.utils._device import DeviceContext
@@ -261,7 +270,7 @@ def no_function_modes() -> AbstractContextManager[None]:
 
 
 def outside_transforms() -> AbstractContextManager[None]:
-    """Under `torch.func`, each op would wrap its result."""
+    """Switch `torch.func` off for a block, or each op in it would wrap its result."""
     return _C._DisableFuncTorch()
 
 
@@ -289,7 +298,10 @@ def push_saved_tensor_hooks(pack: Callable[..., Any], unpack: Callable[..., Any]
 
 
 def in_place_of(pack: Callable[..., Any], wrapper: F) -> F:
-    """From PyTorch 2.16 on, a checkpoint tells its own pack hook from the user's by attributes."""
+    """Return the wrapper of a pack hook, with the hook's attributes if it is a checkpoint's.
+
+    From PyTorch 2.16 on, a checkpoint tells its own pack hook from the user's by those.
+    """
     if getattr(pack, "_checkpoint_internal", False):
         wrapper.__dict__ = pack.__dict__
     return wrapper
@@ -331,7 +343,7 @@ def forget_compiled_kernels() -> None:
 
 
 def never_traced(function: F) -> F:
-    """Compiled code that calls the function breaks its graph there, with no warning."""
+    """Make compiled code break its graph at a call of this function, with no warning."""
     vars(function)["_torchdynamo_disable"] = True
     return function
 

@@ -1,7 +1,13 @@
 """Ctrl-C at any moment leaves PyTorch as it was.
 
 Python raises KeyboardInterrupt between any two instructions, so also halfway through a `finally`,
-or inside a callback from C++ that must not throw. There we hold it back until the next safe point.
+or inside a callback from C++ that must not throw. So an interrupt is sometimes deferred:
+
+1. During the setup or cleanup of an `interrupt_safe` context manager, it waits until that is done.
+2. Inside such a block, in a function marked `holds_interrupts`, it waits for the next `deliver`.
+   It does not wait in the user's code, nor if it is the second Ctrl-C.
+3. After an interrupt, the thread's modes, hooks and grad mode are put back as the block found them.
+4. Under `libraries_survive_interrupts`, it waits for an import to finish.
 """
 
 import _thread
@@ -23,20 +29,21 @@ from fusedlab.observe.places import Owner, owner_of
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# It takes a mode off the stack. Cut short, it would put that back after our cleaning up.
+# The functions of rule 2. `handle_torch_function` takes a mode off the stack, and if it were
+# interrupted it would put that mode back after our cleanup.
 _held: set[CodeType] = {handle_torch_function.__code__}
 _waiting: list["_Guard[Any]"] = []
 
 
 def holds_interrupts(function: F) -> F:
-    """An interrupt waits for `deliver` while this runs, except in the user's code under it."""
+    """Defer an interrupt in this function, but not in user code that it calls (rule 2)."""
     _held.add(function.__code__)
     return function
 
 
 @internals.never_compiled(nor_callees=True)
 def deliver() -> None:
-    """A safe point."""
+    """Raise the deferred interrupt, if there is one. Call it where that is safe (rule 2)."""
     if _waiting and threading.current_thread() is threading.main_thread():
         _waiting.pop().pass_on()
 
@@ -88,6 +95,8 @@ def _imports_under_way() -> int:
 
 
 class _Guard(Generic[T]):
+    """Wraps a context manager, and handles SIGINT for as long as it is open (rules 1 to 3)."""
+
     def __init__(self, manager: AbstractContextManager[T]) -> None:
         self._manager = manager
         self._outer: Any = None  # the handler that ours stands in for
@@ -122,7 +131,7 @@ class _Guard(Generic[T]):
             self._stand_down()
 
     def pass_on(self) -> None:
-        """To the handler outside ours. With no frame, another guard takes it for a safe point."""
+        """Call the handler that ours replaced. To another guard, no frame means a safe point."""
         self._is_due, self._was_interrupted = False, True
         self._outer(signal.SIGINT, None)
 

@@ -7,7 +7,7 @@ _our_cells: dict[str, int] = {}
 
 
 def add_cell(file: str, text: str, number: int) -> None:
-    """Make known that what is compiled under this name stands for that cell."""
+    """Register a cell's text and number under the file name that it is compiled with."""
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     _our_cells[file] = number
 

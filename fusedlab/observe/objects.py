@@ -28,11 +28,11 @@ _MOST_MEMBERS = 512  # of one container, which may be a whole data set
 
 
 class Attribute(str):
-    """A key that stands after a dot. Any other stands in brackets."""
+    """A key that a path shows as `.key`. Any other key is shown as `[key]`."""
 
 
 class Found(NamedTuple):
-    """An object, and the way to it."""
+    """An object that a walk has reached, and the keys that lead to it."""
 
     value: Any
     key: object
@@ -41,7 +41,7 @@ class Found(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Such as `agent.memory['h'][0]`."""
+        """The expression that leads to the object, such as `agent.memory['h'][0]`."""
         if self.parent is None:
             return str(self.key)
         step = f".{self.key}" if isinstance(self.key, Attribute) else f"[{self.key!r}]"
@@ -87,7 +87,7 @@ def members(value: Any, most: int | None = _MOST_MEMBERS) -> Iterable[tuple[obje
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """A copy of the object's `__dict__`, with its slots. A cell has its contents as one."""
+    """A copy of the object's `__dict__`, with its slots, or a closure cell's contents."""
     found: dict[str, Any] = {}
     with suppress(AttributeError, TypeError):  # a TypeVar has none, whatever its type says
         found.update(object.__getattribute__(value, "__dict__"))
@@ -113,9 +113,10 @@ def _is_slot(descriptor: object) -> bool:
 def walk(
     roots: Mapping[str, Any], members_of: Members = members, limit: float = 2000, depth: int = 100
 ) -> Iterator[Found]:
-    """Each object that the roots lead to, once, the nearest first. It opens `limit` at most.
+    """Yield each object that the roots lead to, once, the nearest first.
 
-    `members_of` decides how far the walk goes, and may give more than `members` does.
+    It looks inside `limit` objects at most. `members_of` lists what an object holds, and so decides
+    where the walk goes.
     """
     waiting = deque(Found(value, name) for name, value in roots.items())
     seen: dict[int, object] = {}  # holds them, or a temporary's id could come again

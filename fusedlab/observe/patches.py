@@ -1,6 +1,9 @@
 """The ways into PyTorch that a function mode never sees, wrapped while anyone observes.
 
-Each wrapper takes the original as its first argument. `PATCHES` says where it goes.
+1. `PATCHES` has a row for each function. Its wrapper takes the original as its first argument.
+2. The wrappers go in when the first observer starts, and come out when the last one stops.
+3. Backward reaches the observers here, in `run_backward`, as one call of the kind "backward".
+4. If this PyTorch lacks a function, its row is skipped. The row names the blind spot, if any.
 """
 
 import inspect
@@ -58,7 +61,10 @@ def _run_observed(
 
 
 def run_backward(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """Put the modes back, so that hooks, custom backwards and recomputation are seen."""
+    """Run the engine as an observed call (rule 3).
+
+    The modes go back on the stack, so that hooks, custom backwards and recomputation are seen.
+    """
     returning, waiting.interceptors = waiting.interceptors, ()
     old = internals.swap_mode_stack(lambda modes: [*modes, *returning])
     try:
@@ -97,7 +103,10 @@ def _tell_recompute_modes(args: Any, kwargs: Any) -> None:
 
 @never_compiled(nor_callees=True)
 def make_ctx(original: Original, ctx: Any, *args: Any) -> None:
-    """A name that was bound to the C `apply` before the recording gets past `apply_function`."""
+    """Report a custom Function that got past `apply_function`, as its ctx is made.
+
+    That happens through a name that was bound to the C `apply` before the recording.
+    """
     original(ctx, *args)
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code.co_name in ("patched", "_fn"):  # ours, and the compiler's
@@ -131,7 +140,7 @@ def push_hooks(original: Original, pack: Original, unpack: Original) -> None:
 
 
 def start_thread(original: Original, thread: threading.Thread) -> None:
-    """A mode belongs to one thread, so a new thread gets the modes of the one that starts it."""
+    """Give a new thread the interceptors of the one that starts it, as modes are per thread."""
     if interceptors := watching():
         run = thread.run
 
@@ -152,6 +161,7 @@ def start_thread(original: Original, thread: threading.Thread) -> None:
 
 @never_compiled(nor_callees=False)
 def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Show the observers one "opaque" call, and none of the calls inside it."""
     interceptors = watching()
     old = internals.swap_mode_stack(lambda modes: [m for m in modes if m not in interceptors])
     try:
@@ -162,7 +172,7 @@ def as_one_op(name: str, original: Original, *args: Any, **kwargs: Any) -> Any:
 
 @never_compiled(nor_callees=False)
 def keep_fast_path(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Attention layers leave their fast path for evaluation if they find any mode at work."""
+    """Run an attention layer in evaluation without our modes, or it would leave its fast path."""
     operands = chain(tensors_in(args[:1]), module.parameters())
     if module.training or (torch.is_grad_enabled() and any(t.requires_grad for t in operands)):
         return original(module, *args, **kwargs)
@@ -230,7 +240,7 @@ PATCHES = [*_FOR_OBSERVERS, *_FOR_EVERY_MODE]
 
 
 class Patches:
-    """In place from the first user's entry to the last one's exit, on whichever threads."""
+    """Installs its rows at the first `__enter__` on any thread, until the last exit (rule 2)."""
 
     def __init__(self, rows: list[Row]) -> None:
         self.unseen: list[str] = []
@@ -280,11 +290,12 @@ def observing(interceptor: Interceptor) -> Iterator[None]:
             yield
         finally:
             interceptor.stop()
-            # By identity: the program may have left a mode of its own on top.
+            # Remove ours, and not the top one: the program may have left a mode of its own.
             internals.swap_mode_stack(lambda modes: [m for m in modes if m is not interceptor])
 
 
 def _with(interceptor: Interceptor, modes: list[Any]) -> list[Any]:
+    """The mode stack with the interceptor added, beneath any `RecomputeMode` at its top."""
     at = len(modes)
     while at and isinstance(modes[at - 1], RecomputeMode):
         at -= 1

@@ -51,7 +51,7 @@ class Place(SourceLine):
 
     @classmethod
     def of(cls, line: SourceLine) -> "Place":
-        """The line alone, with nothing about how the program came to it."""
+        """A place for this line alone, with no callers and no module."""
         facts = {each.name: getattr(line, each.name) for each in fields(SourceLine)}
         return cls(**facts, module=None, callers=(), library=None, in_optimizer=False)
 
@@ -70,7 +70,7 @@ def where(line: SourceLine) -> str:
 
 
 def short_name(line: SourceLine) -> str:
-    """Such as "cell [7]", "train.py" or "timm/layers/mlp.py": the same on every machine."""
+    """A file's or cell's name, the same on every machine: "cell [7]", "timm/layers/mlp.py"."""
     if line.cell is not None:
         return f"cell [{line.cell}]"
     parts = Path(line.file).parts
@@ -105,7 +105,7 @@ def owner_of(file: str) -> Owner:
 
 
 def is_users_module(module: object) -> bool:
-    """A notebook's `__main__` has no file."""
+    """Whether the user wrote the module. That includes a notebook's `__main__`, with no file."""
     names = attributes(module)
     file = names.get("__file__")
     return owner_of(file) is Owner.USER if file else names.get("__name__") == "__main__"
@@ -116,15 +116,17 @@ class Locator:
 
     def __init__(self, root: FrameType | None = None) -> None:
         self._root = id(root)
-        self.waiting: FrameType | None = None  # for backward, which a device runs on another thread
+        # The frame that called backward. A device runs backward on a thread with another stack.
+        self.waiting: FrameType | None = None
         self._places: dict[tuple[object, ...], Place] = {}
         self._lines: dict[tuple[object, ...], SourceLine] = {}
         self._names: dict[tuple[int, int], tuple[weakref.ref[nn.Module], str]] = {}
 
     def here(self, frame: FrameType | None = None, ours: int = 1) -> Place | None:
-        """None if no line of the user's is running. With a `frame`, name its whole line.
+        """The place in the user's code that is running now, or None if there is none.
 
-        It saves time to say how many of the innermost frames are surely `ours`.
+        With a `frame`, it is that frame's whole line. `ours` is how many of the innermost frames
+        surely belong to this package. Skipping them saves time.
         """
         whole_line, frame = frame is not None, frame or sys._getframe(ours + 1)
         lines: list[tuple[CodeType, int]] = []
@@ -174,7 +176,7 @@ class Locator:
         return self._lines[key]
 
     def _path(self, modules: list[nn.Module]) -> str:
-        """Such as "Net.features.2 (ReLU)"."""
+        """The path of the innermost running module, such as "Net.features.2 (ReLU)"."""
         path = type(modules[0]).__name__
         for parent, child in pairwise(modules):
             known = self._names.get((id(parent), id(child)))

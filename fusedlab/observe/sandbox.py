@@ -1,8 +1,8 @@
 """Let a trial run do what it likes, and leave the program as it was.
 
 1. No tensor from before the run reaches PyTorch. A copy goes in its place.
-2. A module, an optimizer, a scheduler or a scaler cannot change without being looked at, so the
-   first look takes a snapshot.
+2. Modules, optimizers, schedulers and scalers are restored afterwards. Code has to read an
+   attribute of one in order to change it, so the first such read takes a snapshot of its state.
 3. The global random generators are put back, also those of an accelerator.
 """
 
@@ -61,6 +61,7 @@ class CopyingInterceptor(Interceptor):
 
     @holds_interrupts
     def look_at(self, thing: object) -> None:
+        """Take a snapshot of a module or the like, at the first read of an attribute (rule 2)."""
         if id(thing) not in self._looked_at and self.follows_this_thread():
             self._looked_at[id(thing)] = thing
             self.snapshot.take(thing)
@@ -101,7 +102,7 @@ class Snapshot:
         self._kept: dict[int, object] = {}
 
     def take(self, thing: object) -> None:
-        """Keep its attributes, through containers and plain objects, up to the next of its kind."""
+        """Note an object's attributes and their contents, stopping at other `STATEFUL` objects."""
         if not vars(thing):
             return  # it is being built, and belongs to the run
         for value, *_ in walk({"": vars(thing)}, _state_members, math.inf, _DEPTH):
@@ -134,7 +135,7 @@ class Snapshot:
 
 
 def _state_members(value: Any) -> Iterable[tuple[object, Any]]:
-    """Python's own objects, such as a file or a queue, have a state that cannot be put back."""
+    """What a snapshot follows. Not Python's own objects: a file or a queue cannot be put back."""
     kind = type(value)
     if issubclass(kind, (dict, *SEQUENCES)):
         return members(value, None)

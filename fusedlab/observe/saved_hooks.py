@@ -1,4 +1,4 @@
-"""Saved-tensor hooks that change nothing.
+"""Helpers for a tool's saved-tensor hooks, so that pushing them changes nothing for the program.
 
 A hook sees every save at its true version, even behind CopySlices. But it has side effects:
 
@@ -87,7 +87,7 @@ def content_of(packed: object) -> Any:
 
 
 def observed(hooks: Hooks, interceptors: Sequence[Interceptor]) -> Hooks:
-    """The same hooks, with each observer told what goes in and what comes out (rule 3)."""
+    """Wrap hooks so that each observer is told what goes in and what comes out (rule 3)."""
 
     @never_compiled(nor_callees=False)
     def observed_pack(tensor: Tensor) -> Packed:
@@ -122,7 +122,7 @@ def push_observed(interceptor: Interceptor, default: Hooks) -> bool:
 
 
 def push(hooks: Hooks) -> bool:
-    """False under torch.func, which forbids hooks."""
+    """Push the hooks and return True, or return False under `torch.func`, which forbids hooks."""
     if is_allowed := internals.allows_saved_tensor_hooks():
         internals.push_saved_tensor_hooks(*hooks)
     return is_allowed

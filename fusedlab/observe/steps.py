@@ -1,4 +1,4 @@
-"""The optimizer steps of a training run, which are its clock."""
+"""A callback after each optimizer step, by which the tools count a training run's steps."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from fusedlab.observe.internals import never_compiled, never_traced
 
 
 def after_each_step(callback: Callable[[Optimizer], None]) -> AbstractContextManager[Any]:
-    """An optimizer that wraps another, or calls its base class, takes one step and not two."""
+    """Call back after each step, once even if an optimizer wraps another or calls its base."""
 
     @never_traced
     @never_compiled(nor_callees=True)

@@ -1,4 +1,12 @@
-"""Storages: a table that keeps none alive, who holds one, and the writes that no counter sees."""
+"""Storages: a table that keeps none alive, who holds one, and the writes that no counter sees.
+
+1. A tensor and its views share a storage, so what a tool knows of memory is kept by storage.
+   `StorageTable` refers to each weakly, and drops its item when it is freed.
+2. A version counter misses two kinds of write: those from outside PyTorch, after one of the
+   `EXPORTS`, and those of the calls for which `may_write_uncounted` is true.
+3. `watch_for_writes` notices any later request to write, with no copy and no checksum.
+4. A copy that stands in for a tensor keeps its strides, since they decide how a kernel rounds.
+"""
 
 import re
 import weakref
@@ -41,12 +49,13 @@ def is_shared_with_outside(storage: UntypedStorage) -> bool:
 class StorageTable(Generic[T]):
     """An item for each live storage. When a storage is freed, its item goes to `on_free`.
 
-    Call `clear` when done: Python 3.11 can crash if a storage dies while garbage watches it.
+    Call `clear` when done. Otherwise the table's weak references wait for the garbage collector,
+    and Python 3.11 can crash if one of their storages is freed in the meantime.
     """
 
     def __init__(self, on_free: Callable[[T], object] | None = None) -> None:
         self._on_free = on_free
-        # By id. A storage has one Python object for as long as it lives.
+        # Both are keyed by id. A storage has one Python object for as long as it lives.
         self._items: dict[int, T] = {}
         self._references: dict[int, weakref.ref[UntypedStorage]] = {}
 
@@ -118,7 +127,7 @@ def tensors_on(storage: UntypedStorage) -> int:
 
 
 def holders(tensor: Any) -> tuple[int, int]:
-    """How many references C++ has to the tensor, and how many to its memory through others."""
+    """Count C++'s references to the tensor, and those to its memory through other tensors."""
     base: Any = internals.base_of(tensor)
     # The tensor holds its storage, a view holds its base, and each Python object holds its tensor.
     others = tensors_on(tensor.untyped_storage()) - 1
@@ -128,7 +137,7 @@ def holders(tensor: Any) -> tuple[int, int]:
 
 
 def span_of(tensor: Tensor) -> int:
-    """The number of places in memory from the tensor's first element to its last."""
+    """How many elements of its storage a tensor spans, from its first to its last."""
     if tensor.is_contiguous():
         return tensor.numel()
     steps = zip(tensor.shape, tensor.stride(), strict=True)

@@ -36,7 +36,7 @@ def statement_at(place: SourceLine | None) -> ast.stmt | None:
 
 
 def names_in(place: SourceLine | None, use: type[ast.expr_context] = ast.Load) -> set[str]:
-    """Such as "x", "self.h" and "batch['x']": what the statement reads, or what it assigns."""
+    """The names that the statement reads, or assigns: such as "x", "self.h" and "batch['x']"."""
     return _names(statement, use) if (statement := statement_at(place)) else set()
 
 
@@ -54,13 +54,13 @@ def _lines(node: Any) -> range:
 
 @lru_cache(maxsize=1024)
 def callee_at(place: SourceLine | None) -> str | None:
-    """Such as "self.fc" or "x.add_", if a call is at work."""
+    """The code of the function that is called at the place, such as "self.fc" or "x.add_"."""
     return ast.unparse(node.func) if isinstance(node := node_at(place), ast.Call) else None
 
 
 @lru_cache(maxsize=1024)
 def assigned_name(place: SourceLine | None, *callers: SourceLine) -> str | None:
-    """The name that the expression's own storage is given, by this line or after a `return`."""
+    """The variable that the expression's result is assigned to, here or after a `return`."""
     for inner, outer in pairwise(nodes_at(place)):
         match outer:
             case ast.Assign([ast.Name() | ast.Attribute() as name]) if inner is outer.value:

@@ -1,4 +1,4 @@
-"""An error that is not ours to explain, shown as itself."""
+"""Show the program's own errors as Python would, without this package's frames."""
 
 import contextlib
 import os

@@ -14,14 +14,14 @@ from fusedlab.observe.objects import SEQUENCES, Attribute, Found, members, walk
 from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
 from fusedlab.observe.syntax import names_in
 
-_ITEMS = 256  # that are looked at, at each end of a list
+_ITEMS = 256  # how many items are searched at each end of a long list
 _FRAMES = 3
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
 class Variable(NamedTuple):
     name: str  # such as "h", "self.cache" or "batch['x']"
-    line: SourceLine  # that its frame was running
+    line: SourceLine  # the line that its frame was running
 
 
 def variable_name(base: Tensor) -> str | None:
@@ -37,7 +37,7 @@ def variable_name(base: Tensor) -> str | None:
 def variables_holding(
     is_it: Callable[[Tensor], bool], place: Place, frame: FrameType | None = None
 ) -> list[Variable]:
-    """One for each frame on the way to the place that has one, the innermost first."""
+    """A variable for a tensor that passes `is_it`, from each frame that has one, inner first."""
     found = []
     for line, each in zip((place, *place.callers), user_frames(frame), strict=False):
         used = names_in(line)
@@ -48,7 +48,10 @@ def variables_holding(
 
 
 def _names_for(is_it: Callable[[Tensor], bool], variables: dict[str, Any]) -> Iterator[str]:
-    """The nearest first. A list stands for its items, and a dict may."""
+    """Yield the paths to the tensors that pass `is_it`, the shortest first.
+
+    An item of a list gets the list's name. An item of a dict gets its own, and then the dict's.
+    """
     # The walk gives each object once, and a tensor may have several names.
     places = [Found(value, name) for name, value in variables.items()]
     for holder in walk(variables, state_in):
@@ -63,7 +66,7 @@ def _names_for(is_it: Callable[[Tensor], bool], variables: dict[str, Any]) -> It
 
 
 def state_in(value: Any) -> Iterable[tuple[object, Any]]:
-    """Only what the user's code may keep a state in, under the keys that it would use."""
+    """The members in which the user's code may keep state, under the keys that it would use."""
     kind = type(value)
     if issubclass(kind, nn.Module):
         own = [item for item in members(value) if item[0] not in _MODULE_FIELDS]
