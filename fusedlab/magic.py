@@ -84,7 +84,7 @@ class _Magic:
         return Cell.of(self._shell, typed, self._number())
 
     def _number(self) -> int:
-        """Not `shell.execution_count`, which some releases of IPython have moved on by now."""
+        """The running cell's number. Some IPython releases have already moved `execution_count`."""
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
         numbers = (number for number in map(cell_number, files[::-1]) if number is not None)
         return next(numbers, self._shell.execution_count)
@@ -123,7 +123,7 @@ class _Magic:
         return report
 
     def _run(self, cells: list[Cell], report: Explanation) -> None:
-        """The report takes the place of an error that it explains. Any other stops Run All."""
+        """Run the cell under the recorder. An error that the report does not explain is raised."""
         try:
             with functions_in_their_cells(cells), recording(report, sys._getframe()):
                 value = cells[-1].run(self._shell)

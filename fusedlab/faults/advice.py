@@ -1,4 +1,4 @@
-"""The parts of a finding's text that depend on the node, or on the source line that wrote."""
+"""The wording of a finding's `why` and `fix`, where it depends on the node or the source line."""
 
 import ast
 import inspect
@@ -49,6 +49,7 @@ def why_saved(node: str | None, slot: str | None) -> str:
 
 
 def format_fix(fix: str, finding: Finding) -> str:
+    """Fill in the fields `{copy_at_save}` and `{buffer_flag}` of a cause's `fix`."""
     return fix.format(copy_at_save=_copy_at_save(finding), buffer_flag=buffer_flag())
 
 
@@ -111,7 +112,7 @@ def for_weight(finding: Finding) -> str:
 
 
 def _is_only_an_item(name: str, place: Place | None) -> bool:
-    """A loop's variable that is not read again: to assign to it would only lose the write."""
+    """Whether the name is a loop variable that is not read again, so assigning to it is futile."""
     if place is None or place.library or not (loop := _loop_over(name, place)):
         return False
     later = (n for n in ast.walk(loop) if isinstance(n, ast.Name) and n.id == name)
@@ -138,7 +139,7 @@ def _for_other_names(finding: Finding) -> str:
 
 
 def _copy_at_save(finding: Finding) -> str:
-    """Unlike a copy at the write, this keeps the write for everyone who holds the tensor."""
+    """The advice to clone at the save. Unlike a clone at the write, it keeps the write."""
     saved, written = finding.saved_at, finding.written_at
     if saved and written and any(_is_same_call(saved, each) for each in written.callers):
         # The save is inside a library's module, and the write in a hook or a layer that it calls.
@@ -158,7 +159,7 @@ def _saving_line(finding: Finding) -> str:
 
 
 def _caveats(finding: Finding, name: str) -> str:
-    """Where a new tensor is not the whole of the fix."""
+    """A sentence to add if making a new tensor is not the whole of the fix, or else ""."""
     place = finding.written_at
     if place and place.library:
         return " That line is in an installed package: override it in your code, or report it."
@@ -170,6 +171,6 @@ def _caveats(finding: Finding, name: str) -> str:
 
 
 def buffer_flag() -> str:
-    """DistributedDataParallel's argument, which PyTorch 2.13 renamed."""
+    """The name of DistributedDataParallel's flag for buffers, which PyTorch 2.13 renamed."""
     flags = inspect.signature(DistributedDataParallel).parameters
     return "forward_sync_buffers" if "forward_sync_buffers" in flags else "broadcast_buffers"

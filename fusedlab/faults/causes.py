@@ -27,10 +27,10 @@ class Evidence(NamedTuple):
 
     finding: Finding
     aliases: tuple[Alias, ...]  # the calls that made the tensor that was written
-    is_same_call: bool  # as the one that saved
+    is_same_call: bool  # the call that saved also wrote
     is_weight: bool
-    is_step: bool  # an optimizer's, or any write to a weight after a backward
-    is_saved_again: bool  # by the same line, since the write
+    is_step: bool  # an optimizer wrote, or anything wrote to a weight after a backward
+    is_saved_again: bool  # the line that saved has saved again since the write
     is_in_backward: bool
 
     @property
@@ -47,7 +47,7 @@ class Evidence(NamedTuple):
 class CauseRow:
     lesson: str  # the notebook that explains it
     fix: str | Callable[[Finding], str]  # text may use the fields of `advice.format_fix`
-    why: str = ""  # if empty, why the node needs the tensor
+    why: str = ""  # if empty, `advice.why_saved` says why the node needs the tensor
     message: str = ""  # with the fields of `display.text.headline`; if empty, that of its kind
     test: Callable[[Evidence], object] | None = None
     error: str = ""  # a regular expression; its later alternatives are from our own in-place ops
@@ -75,7 +75,7 @@ def _is_dropout_after_activation(e: Evidence) -> bool:
 
 
 def _is_item_assignment(e: Evidence) -> bool:
-    """`y[0] += 1` is one if `y[0]` is a view, and not if `y` is a list."""
+    """Whether the write assigns to part of a tensor. `y[0] += 1` does, unless `y` is a list."""
     if not (isinstance(e.syntax, ast.AugAssign) and isinstance(e.syntax.target, ast.Subscript)):
         return e.op == Op.SET_ITEM
     views = (node_at(alias.place and alias.place.innermost) for alias in e.aliases)
@@ -439,7 +439,7 @@ class Cause(StrEnum):
 
 
 def diagnose(evidence: Evidence, suspected: Cause | None) -> None:
-    """Rule 1. What a detector suspects counts as a test that passes."""
+    """Set the finding's cause (rule 1). The row that a detector suspects counts as passing."""
     finding = evidence.finding
     passing = (c for c in Cause if c is suspected or (c.row.test and c.row.test(evidence)))
     finding.cause = cause = next(passing)
@@ -454,7 +454,7 @@ def row_of(finding: Finding) -> CauseRow:
 
 
 def cause_of_refusal(message: str) -> Cause | None:
-    """Rule 2."""
+    """The first cause whose `error` matches PyTorch's message (rule 2)."""
     return next((c for c in Cause if c.row.error and re.search(c.row.error, message)), None)
 
 

@@ -22,7 +22,7 @@ from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Interceptor, Op
 
 MAX_FINDINGS = 100
-_WITH_A_GRAPH = 5  # findings; each takes a walk over the whole graph
+_WITH_A_GRAPH = 5  # so many findings get a picture; each takes a walk over the whole graph
 _NEIGHBOURS = 4  # events that are kept on each side of a finding's save and of its write
 
 # Some saves serve only one input's gradient, given here by its position, or none at all.
@@ -44,13 +44,13 @@ class Checker:
     def __init__(self, trace: Trace, interceptor: Interceptor) -> None:
         self.trace, self.interceptor = trace, interceptor
         self.on_finding: list[Callable[[Finding], None]] = []
-        # The nodes that began to run last, the very last first. Devices run theirs side by side.
+        # The last few nodes that began to run, newest first. Several devices may run nodes at once.
         self.latest: deque[NodeRecord] = deque(maxlen=4)
         self._findings: dict[tuple[object, ...], Finding] = {}
-        self._raised: tuple[int, str, Finding] | None = None  # not the error: it holds tensors
+        self._raised: tuple[int, str, Finding] | None = None  # by id, as errors hold tensors
 
     def check(self, record: NodeRecord) -> None:
-        """The node is about to run (rule 1)."""
+        """Check the saved tensors of a node that is about to run (rule 1)."""
         trace, cannot_see = self.trace, self.interceptor.cannot_see
         self.latest.appendleft(record)
         if record.blind_spot:
@@ -65,7 +65,7 @@ class Checker:
             elif (write := trace.change_in(save)) and save.kept_by is not KeptBy.CTX:
                 self.report_if_used(save, write)
 
-    # Rule 2
+    # Version errors (rule 2)
 
     def explain_version_error(self, error: BaseException) -> None:
         if (mismatch := mismatch_in(error)) is None:
@@ -122,10 +122,10 @@ class Checker:
         lines = {(s.event.place, s.overwritten_by and s.overwritten_by.event.place) for s in others}
         return others[0] if len(lines) == 1 else None
 
-    # Rule 3
+    # Silent faults (rule 3)
 
     def report_if_used(self, save: SaveRecord, write: Write) -> None:
-        """The running node reads changed values, unless it skips the gradient that needs them."""
+        """Report a silent fault, unless the running node skips the gradient that needs the save."""
         if (node := internals.running_node()) is None:
             return
         name = graph.node_name(node)
@@ -141,7 +141,7 @@ class Checker:
 
             graph.after_next_run(node, node_has_run)
 
-    # Rule 4
+    # Findings (rule 4)
 
     def report(
         self,
@@ -152,7 +152,10 @@ class Checker:
         error: BaseException | None = None,
         versions: Sequence[int | None] = (),
     ) -> None:
-        """`versions` has the present one and the expected one, if PyTorch has named them."""
+        """Make a finding from a save and a write, name its cause, and keep it.
+
+        `versions` has the present version and the expected one, if PyTorch's error named them.
+        """
         saved, written = save.event, write.event
         is_logged = save.kept_by is not KeptBy.UNKNOWN
         shared = set(save.aliases) & set(write.aliases)
@@ -189,7 +192,7 @@ class Checker:
         self.add(finding, *[saved] * is_logged, written, error=error)
 
     def add(self, finding: Finding, *events: Event, error: BaseException | None = None) -> None:
-        """Keep a finding, with the timeline around these events. It explains `error`."""
+        """Keep a finding, with the timeline around `events`. `error` is what it explains."""
         places = (finding.saved_at, finding.written_at)
         lines = (place and (place.innermost.file, place.innermost.line) for place in places)
         key = (finding.kind, finding.cause, finding.node, *lines)
@@ -212,7 +215,7 @@ class Checker:
             self._raised = (id(error), str(error), self._findings[key])
 
     def findings(self, error: BaseException | None) -> list[Finding]:
-        """The one that explains the error comes first."""
+        """All the findings, with the one that explains the error first."""
         first = None
         while error is not None and first is None:
             first, error = self.finding_for(error), error.__cause__ or error.__context__

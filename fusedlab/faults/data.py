@@ -16,7 +16,7 @@ class FindingKind(StrEnum):
 
 
 class BlindSpot(StrEnum):
-    """Something that backward used and that could not be checked. Each follows "Could not see"."""
+    """Something that backward used and that could not be checked, worded for "Could not see"."""
 
     OLDER_GRAPH = (
         "part of the forward pass, which ran before the recording, on an older thread or in an "
@@ -60,11 +60,9 @@ class Event(NamedTuple):
     place: Place | None
     lane: int | None = None  # the number of the storage
     tensor: str | None = None
-    version: int | None = None  # at which it was saved, or after the write
-    node: str | None = None  # that saves
-    copy_of: int | None = (
-        None  # the storage whose old values an in-place op has copied, to save them
-    )
+    version: int | None = None  # the version at the save, or after the write
+    node: str | None = None  # the node that saves
+    copy_of: int | None = None  # the storage whose old values an in-place op copied, to save them
 
 
 @dataclass(frozen=True)

@@ -234,7 +234,7 @@ def _watching(root: FrameType) -> Iterator[Explanation]:
 
 @interrupt_safe
 def recording(report: Explanation, root: FrameType) -> Iterator[Recorder]:
-    """Fill in the report when the block ends, however it ends. Callers of `root` are left out."""
+    """Record a block, and fill in the report however it ends. Places stop at the frame `root`."""
     recorder = Recorder(root)
     try:
         with recorder.recording():
@@ -247,6 +247,7 @@ def recording(report: Explanation, root: FrameType) -> Iterator[Recorder]:
 
 
 def fill_in(report: Explanation, recorder: Recorder) -> None:
+    """Copy the recorder's findings, timeline and blind spots into the report."""
     report.findings = recorder.checker.findings(report.error)
     report.timeline = recorder.trace.timeline()
     report.blind_spots = recorder.interceptor.blind_spots

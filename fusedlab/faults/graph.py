@@ -33,7 +33,7 @@ def values_of(tensor: Tensor) -> TensorValues:
 class GraphStorage:
     number: int
     version: int | None
-    values: TensorValues  # of the tensor that owns it
+    values: TensorValues  # the values of the tensor that owns it
     is_copy: bool = False  # an in-place op made it, to keep what it overwrote
 
 
@@ -54,7 +54,7 @@ class SaveState(Enum):
 
 @dataclass(frozen=True)
 class GraphSave:
-    """A node's pointer to a storage. A constant, or what a hook packed, has none."""
+    """A tensor that a node saved. A constant, or what a hook packed, has no `storage`."""
 
     slot: str
     state: SaveState
@@ -82,12 +82,12 @@ class GradientFlow(NamedTuple):
 
 @dataclass(frozen=True)
 class Graph:
-    """Nodes and storages are in the order in which they were made."""
+    """The nodes, storages and names to draw. Nodes and storages are oldest first."""
 
     nodes: tuple[GraphNode, ...] = ()
     storages: tuple[GraphStorage, ...] = ()
     names: tuple[GraphName, ...] = ()
-    left_out: int = 0  # nodes
+    left_out: int = 0  # how many nodes are not included
 
     def storage(self, number: int | None) -> GraphStorage | None:
         return next((each for each in self.storages if each.number == number), None)

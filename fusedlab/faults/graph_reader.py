@@ -40,13 +40,13 @@ class _KnownStorage(NamedTuple):
 @dataclass
 class _KnownNode:
     number: int
-    slots: dict[str, None] = field(default_factory=dict)  # a node forgets those that it has freed
-    private: dict[str, int] = field(default_factory=dict)  # the numbers of those storages, by slot
+    slots: dict[str, None] = field(default_factory=dict)  # all seen so far, even if freed since
+    private: dict[str, int] = field(default_factory=dict)  # each hidden save's storage number
     is_freed: bool = False
 
 
 class GraphReader:
-    """A node or a storage has the same number in all the graphs that one reader returns."""
+    """Reads `Graph`s. A node or a storage has the same number in all those of one reader."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._numbers, self._key = trace, count(), object()
@@ -60,11 +60,11 @@ class GraphReader:
         return self._known_node(node).number
 
     def note_freed(self, node: Node) -> None:
-        """It has run in a pass that does not keep the graph. The trace learns that only later."""
+        """Note that the node has run and freed its saves. The trace learns that only later."""
         self._known_node(node).is_freed = True
 
     def read(self, nodes: Sequence[Node], variables: Mapping[str, Tensor], total: int) -> Graph:
-        """These nodes, out of `total`, and the storages that they or the variables point to."""
+        """Read these nodes, out of `total`, and the storages that they or the variables use."""
         self._shown = {}
         names = [name for text, t in variables.items() if (name := self._name(text, t))]
         drawn = [self._node(node, variables) for node in nodes]
@@ -141,7 +141,7 @@ class GraphReader:
         return GraphSave(slot, state, storage.number, save.event.version)
 
     def _untraced(self, slot: str, data: object, is_copy: bool) -> GraphSave:
-        """The trace leaves out what nobody can write, such as dropout's mask."""
+        """Read a save that the trace leaves out, as nobody can write it, such as dropout's mask."""
         if not isinstance(data, Tensor) or not internals.has_values(data):
             return GraphSave(slot, SaveState.HELD)
         if internals.is_wrapped_number(data):
@@ -151,7 +151,7 @@ class GraphReader:
         return GraphSave(slot, SaveState.HELD, storage.number, internals.version(data))
 
     def _hidden(self, known: _KnownNode, save: PrivateSave) -> GraphSave:
-        """Inside CopySlices, so its values were kept when it was saved."""
+        """Read a save inside CopySlices, from the values that were noted when it was saved."""
         if save.values is None:
             return GraphSave(save.slot, SaveState.HELD)
         if save.version is None:

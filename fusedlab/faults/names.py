@@ -16,13 +16,13 @@ _LONGEST_EXPRESSION = 24
 
 class Label(NamedTuple):
     text: str
-    is_final: bool = True  # or a variable may yet turn up
+    is_final: bool = True  # if not, a variable's name may replace it later
 
 
 def label_for(
     tensor: Tensor, op: str, place: Place | None, made_by: tuple[str, Place | None] | None
 ) -> Label:
-    """`op` at `place` is using the tensor now."""
+    """Choose a name for the storage of a tensor that `op` is using at `place`."""
     base = internals.base_of(tensor)
     is_parameter = isinstance(base, nn.Parameter)
     may_be_member = place and place.module and (is_parameter or not base.requires_grad)
@@ -57,7 +57,7 @@ def _is_in_submodule(place: Place) -> bool:
 
 
 def _short_path(place: Place) -> str:
-    """Such as "features.2", or "Linear.0" where the inner path is only a number."""
+    """A module's short name, such as "features.2", or "Linear.0" if its path is only a number."""
     path = (place.module or "").partition(" ")[0]
     inner = path.partition(".")[2]
     return inner if inner[:1].isalpha() else path

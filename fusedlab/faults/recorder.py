@@ -101,9 +101,9 @@ class Recorder(DetectorHost):
 
     def after(self, call: Call, result: Any) -> None:
         if call.name in _GRADS and self._is_a_known_gradient(call, result):
-            return  # half of an optimizer's calls
+            return  # nothing to note, and such uses of `.grad` are half of an optimizer's calls
         effects: CallEffects = call.notes
-        effects.place = self._locator.here(ours=3)  # this method, `tell` and `run`
+        effects.place = self._locator.here(ours=3)  # skips this method, `tell` and `run`
         effects.outputs = tensors_in(result)
         if call.kind == "backward":
             self._end_backward(call)
@@ -135,7 +135,7 @@ class Recorder(DetectorHost):
         return self.trace.storage_of(result).is_gradient
 
     def _note_writes(self, call: Call, effects: CallEffects) -> None:
-        """Rule 1."""
+        """Note a write to each argument whose version the call has moved (rule 1)."""
         if call.name == Op.RESET:  # it sets a counter back, and writes nothing
             return
         noted = set()
@@ -148,7 +148,7 @@ class Recorder(DetectorHost):
                     self.trace.write(tensor, call.name, effects.place, before)
 
     def _note_aliases(self, call: Call, effects: CallEffects) -> None:
-        """Rule 2."""
+        """Note each output as an alias of an argument (rule 2), or else as made by this call."""
         storage_of, place = self.trace.storage_of, effects.place
         if call.name in EXPORTS:
             storage = storage_of(call.tensors[0])
@@ -164,7 +164,7 @@ class Recorder(DetectorHost):
                 storage.aliases.pop(id(output), None)
 
     def _note_new_nodes(self, call: Call, effects: CallEffects) -> list[Node]:
-        """Rule 3. Returns the nodes that this call made."""
+        """Note what each node that the call made has saved (rule 3), and return those nodes."""
         trace = self.trace
         # A write through a view puts its node on the base.
         bases = [
@@ -208,7 +208,7 @@ class Recorder(DetectorHost):
             ]
 
     def _note_other_node(self, node: Node) -> None:
-        """No call that was seen has made it: it is older, or backward made it for create_graph."""
+        """Note a node that no observed call made: an older one, or one from `create_graph`."""
         trace = self.trace
         if graph.leaf_of(node) is not None:
             return
@@ -244,7 +244,7 @@ class Recorder(DetectorHost):
                 record.saves.append(save)
 
     def _is_private(self, save: NodeSave, call: Call) -> bool:
-        """Whether the op made it for its own use, as dropout does its mask. Nobody can write it."""
+        """Whether the op made it for its own use, like dropout's mask, so nobody can write it."""
         saved = save.data
         return (
             call.kind == "op"
@@ -287,7 +287,7 @@ class Recorder(DetectorHost):
         self._note_other_nodes(roots + graph.nodes_of(call.tensors))
         event = trace.log(EventKind.BACKWARD, Op.BACKWARD, place)
         previous = trace.last_run.get(place)
-        # The frame is in no variable, or it would hold itself.
+        # Do not put this frame in a local variable: it would refer to itself, in a cycle.
         trace.passes.append(
             BackwardPass(event, previous, roots, sys._getframe(), keeps_graph, makes_graph)
         )
@@ -300,7 +300,7 @@ class Recorder(DetectorHost):
         self.interceptor.tell(self._node_runs, gradients)
 
     def _node_runs(self, gradients: tuple[Tensor | None, ...]) -> None:
-        """Rule 4."""
+        """Check the node that is about to run, and tell the detectors (rule 4)."""
         node = internals.running_node()
         if (record := self.trace.record_of(node)) is None:
             return
@@ -312,7 +312,7 @@ class Recorder(DetectorHost):
             detector.node_runs(node, record, gradients)
 
     def _finish_node(self) -> None:
-        """No hook runs after a node has freed its saves, so this waits for the next node."""
+        """Note that the previous node has run. No hook fires once a node has freed its saves."""
         if self._running:
             record, backward = self._running
             record.ran_in = backward.event

@@ -41,7 +41,7 @@ class NodeSave(NamedTuple):
     is_scratch: bool = False
 
     def may_change(self, dtype: str) -> bool:
-        """Whether backward is right even so. A kernel may leave part of its workspace unfilled."""
+        """Whether a change to this save is harmless, as for a kernel's partly filled workspace."""
         return self.is_scratch or (self.slot.startswith("result") and dtype in ("uint8", "uint64"))
 
 
@@ -61,7 +61,7 @@ def mismatch_in(error: BaseException) -> VersionMismatch | None:
 
 
 def saves_in(node: Node, may_be_overwritten: bool = False) -> list[NodeSave]:
-    """Rule 1."""
+    """What the node has saved, and at which version if the call overwrote it (rule 1)."""
     saves = []
     for slot, data in graph.saved_by(node):
         is_packed = not isinstance(data, Tensor) or internals.was_packed(node, slot)
@@ -80,8 +80,9 @@ def _saved_version(node: Node, slot: str) -> int | None:
 
 
 def _is_scratch(node: Node, slot: str) -> bool:
-    """In training, BatchNorm never reads its statistics, and RReLU draws its noise after the save.
+    """Whether the slot's values may change after the save, with no harm to backward.
 
+    In training, BatchNorm never reads its statistics, and RReLU draws its noise after the save.
     CUDA's attention kernels leave their random state uninitialised unless they use it.
     """
     if slot.startswith(("running_", "noise")):
@@ -91,7 +92,7 @@ def _is_scratch(node: Node, slot: str) -> bool:
 
 
 def saves_through_view(call: Call) -> list[list[NodeSave]] | None:
-    """Rule 2, before the call: the saves of each write to a view, in order.
+    """Try the call on a copy, and return what each of its writes to a view saves (rule 2).
 
     None if it makes no such write, or cannot be tried.
     """
@@ -147,7 +148,7 @@ def by_copy_slices(
 
 
 def _writes_to(tensor: Tensor, first_node: int) -> Iterator[Node]:
-    """An in-place op's first edge leads to the earlier history of its target."""
+    """The nodes of the in-place writes to a tensor, newest first. Each is edge 0 of the next."""
     node: Node = tensor.grad_fn
     while node is not None and internals.node_number(node) >= first_node:
         yield node
@@ -198,7 +199,10 @@ def _is_pure(func: object) -> bool:
 
 
 def _hides_nothing(target: Tensor, index: object) -> bool:
-    """An assignment to a slice is a plain copy. One through index tensors alone makes no view."""
+    """Whether `target[index] = ...` hides no save inside a CopySlices.
+
+    An assignment to a slice is a plain copy. One through index tensors alone makes no view.
+    """
     parts = index if isinstance(index, tuple) else (index,)
     if all(type(part) in (int, slice, type(None), type(...)) for part in parts):
         return True

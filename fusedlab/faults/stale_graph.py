@@ -25,7 +25,7 @@ from fusedlab.observe.variables import Variable, variables_holding
 
 _FREED_ERROR = "Trying to backward through the graph a second time"
 _MAX_CARRIERS = 6
-_ARGUMENTS = 8  # that are told apart; any further ones come from one list
+_ARGUMENTS = 8  # so many of a call's arguments are named; any further ones come from one list
 Edge = tuple[Node, int]  # an item of `next_functions`
 
 # What to do, and what the program then trains.
@@ -74,7 +74,7 @@ class StaleGraphs(Detector):
         self.checker.on_finding.append(self._add_carriers)
 
     def after(self, call: Call, result: Any) -> None:
-        """Rule 2. Note the names of the arguments whose nodes are older than the last backward."""
+        """Note the names of the arguments whose nodes are older than the last backward (rule 2)."""
         trace, place = self.trace, call.notes.place
         if not (trace.backward_count and place and call.tensors) or trace.passes:
             return
@@ -109,7 +109,7 @@ class StaleGraphs(Detector):
         self.checker.add(finding, *events, error=error)
 
     def _names(self, call: Call, position: int | None, origin: NodeOrigin) -> list[Variable]:
-        """The program's variables are searched once for each pair of lines."""
+        """The variables that hold an argument. The search is made once for each pair of lines."""
         key = (origin.place, call.notes.place, min(position or 0, _ARGUMENTS))
         if key not in self._searched:
             tensor = call.tensors[position or 0]
@@ -146,7 +146,7 @@ class StaleGraphs(Detector):
         finding.fix = " Or: ".join(f"{each.do} {each.trains}" for each in finding.choices)
 
     def _is_invalid(self, node: Node) -> bool:
-        """Rule 1."""
+        """Whether an earlier backward freed the node, or one of its saves was written (rule 1)."""
         record = self.trace.record_of(node)
         if record and record.is_freed and record.ran_in is not self.trace.passes[0].event:
             return True
@@ -156,7 +156,7 @@ class StaleGraphs(Detector):
     def _edges_into(
         self, stale: set[Node], rest: list[Node], origins: dict[Node, NodeOrigin]
     ) -> Iterator[_StaleEdge]:
-        """One for each pair of lines and each variable."""
+        """The edges from the rest of the graph into the stale part, once per lines and variable."""
         edges: list[tuple[Node, Edge]] = [(None, (r, 0)) for r in self.trace.passes[0].roots]
         edges += [(node, edge) for node in rest for edge in node.next_functions]
         seen = set()
@@ -177,7 +177,7 @@ class StaleGraphs(Detector):
         return [each._replace(line=_line_beside(use, each.line) or each.line) for each in names]
 
     def _in_the_training_loop(self, names: list[Variable], made: NodeOrigin) -> Variable | None:
-        """That is the function which leads to this backward, and to the old forward pass too."""
+        """Pick the variable in the function that calls both this backward and the old forward."""
         places = (self.trace.backward_place, made.place)
         return min(
             names,
@@ -187,7 +187,10 @@ class StaleGraphs(Detector):
 
 
 def _choices(finding: Finding, is_state: bool, is_stepped: bool) -> tuple[Choice, ...]:
-    """Rule 3. A state is made anew in each iteration, from that of the one before."""
+    """The repairs that may apply (rule 3).
+
+    `is_state`: the carrier is computed in each iteration from the last one's, as a hidden state is.
+    """
     is_freed, is_in_one_iteration = finding.kind is FindingKind.FREED, not finding.earlier_iteration
     applies = {
         Action.DETACH: True,

@@ -31,7 +31,7 @@ from fusedlab.observe.places import Place
 from fusedlab.observe.storages import EXPORTS, StorageTable, is_shared_with_outside, parts_of
 
 MAX_EVENTS = 10_000
-_MAX_ALIASES, _MAX_CHAIN, _MAX_WRITES = 256, 4, 8  # that are kept for one storage
+_MAX_ALIASES, _MAX_CHAIN, _MAX_WRITES = 256, 4, 8  # how many are kept for one storage
 _LATEST_SAVES = 16
 
 Interval = tuple[Place | None, Place | None]
@@ -69,7 +69,7 @@ class SaveRecord:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
-    identity: int  # of the tensor, which `.data =` can move to another storage
+    identity: int  # identifies the tensor itself, which `.data =` can move to another storage
     backward_count: int
     counter: Tensor | None
     region: Region | None
@@ -111,18 +111,18 @@ class StorageRecord:
     memory: Callable[[], UntypedStorage | None]  # a weak reference
     made_by: tuple[str, Place | None] | None = None
     label: str | None = None
-    is_named: bool = False  # or a variable may still turn up, to replace the label
+    is_named: bool = False  # if not, a variable's name may still replace the label
     is_parameter: bool = False
     is_gradient: bool = False
     is_exported: bool = False  # NumPy or a raw pointer can reach it
     writes: tuple[Write, ...] = ()
-    # These three go by id, oldest first. A weak reference to a tensor would break swap_tensors.
+    # Keyed by id, oldest first. A weak reference to a tensor would break swap_tensors.
     aliases: dict[int, tuple[Alias, ...]] = field(default_factory=dict)
     saves: dict[int, "weakref.ref[SaveRecord]"] = field(default_factory=dict)
     possible_saves: dict[int, "weakref.ref[SaveRecord]"] = field(default_factory=dict)
 
     def add(self, save: SaveRecord) -> None:
-        """A possible save is compared only if backward reads it, and not after each write."""
+        """Add a save. One that is only possible is compared when it is read, not at each write."""
         table = self.possible_saves if save.kept_by is KeptBy.UNKNOWN else self.saves
         table[id(save)] = weakref.ref(save)
 
@@ -131,7 +131,7 @@ class StorageRecord:
         self.possible_saves.pop(id(save), None)
 
     def live_saves(self, limit: int | None = None) -> list[SaveRecord]:
-        """The latest first."""
+        """The saves in this storage that are still alive, the latest first."""
         references = list(islice(reversed(self.saves.values()), limit))
         return [save for reference in references if (save := reference())]
 
@@ -148,7 +148,7 @@ class StorageRecord:
         return found
 
     def saves_of(self, tensor: Tensor) -> list[SaveRecord]:
-        """Those that hold this very tensor, and not just its memory."""
+        """The saves that hold this very tensor, and not just its memory."""
         saves = (reference() for reference in [*self.saves.values(), *self.possible_saves.values()])
         held = (save for save in saves if save and save.kept_by is not KeptBy.HOOK)
         return [save for save in held if save.identity == internals.identity(tensor)]
@@ -190,7 +190,7 @@ class PrivateSave(NamedTuple):
 
     slot: str
     version: int | None  # None for a Python number, such as the 2 in `x * 2`
-    is_copy: bool  # of the target of an in-place op, from before the write
+    is_copy: bool  # it is a copy of an in-place op's target, from before the write
     values: TensorValues | None  # only if the node does not show them
 
 
@@ -210,8 +210,8 @@ class NodeRecord:
     name: str
     origin: NodeOrigin | None  # None if the recording did not see it made
     saves: list[SaveRecord] = field(default_factory=list)
-    packed: Sequence[SaveRecord] = ()  # by saved-tensor hooks
-    operands: Sequence[SaveRecord] = ()  # of a node that does not show what it saved
+    packed: Sequence[SaveRecord] = ()  # what saved-tensor hooks have packed
+    operands: Sequence[SaveRecord] = ()  # what it may have saved, if it does not show that
     forward_reads: Sequence[SaveRecord] = ()  # a custom Function's backward may read them again
     private: Sequence[PrivateSave] = ()
     detector_state: dict[object, Any] = field(default_factory=dict)
@@ -234,7 +234,7 @@ class BackwardPass(NamedTuple):
     event: Event
     previous: int | None  # when the same line last ran backward
     roots: list[Node]
-    frame: FrameType  # that waits for it
+    frame: FrameType  # the frame that waits for the pass to end
     keeps_graph: bool
     makes_graph: bool
 
@@ -244,13 +244,13 @@ class Trace:
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)
         self.clock = 0  # the number of the next event
         self.backward_count = 0
-        self.step_count = 0  # of all optimizers
-        self.passes: list[BackwardPass] = []  # that are running, the outermost first
+        self.step_count = 0  # the steps of all optimizers together
+        self.passes: list[BackwardPass] = []  # the running passes, the outermost first
         self.last_run: dict[Place | None, int] = {}  # when each place last saved or ran backward
         self.saves: weakref.WeakSet[SaveRecord] = weakref.WeakSet()
-        self.exported: weakref.WeakSet[StorageRecord] = weakref.WeakSet()  # and saved
+        self.exported: weakref.WeakSet[StorageRecord] = weakref.WeakSet()  # exported and saved
         self.storage_numbers = count()
-        self.origin_key, self.record_key = object(), object()  # in a node's metadata
+        self.origin_key, self.record_key = object(), object()  # keys in a node's metadata
         self._storages = StorageTable[StorageRecord]()
         self._without_storage = weakref.WeakValueDictionary[int, StorageRecord]()
         self._recent_checksums: dict[tuple[int, Region | None], int | None] = {}
@@ -308,7 +308,7 @@ class Trace:
         kept_by: KeptBy = KeptBy.NODE,
         version: int | None = None,
     ) -> SaveRecord:
-        """`version` is needed only if the same call went on to write to the tensor."""
+        """Record a saved tensor. Pass `version` only if the same call went on to write to it."""
         storage = self.storage_of(tensor)
         version = internals.version(tensor) if version is None else version
         facts = (op, place, storage.number, storage.name(tensor, op, place), version, node)
@@ -328,7 +328,7 @@ class Trace:
         return save
 
     def write(self, tensor: Tensor, op: str, place: Place | None, before: int | None) -> None:
-        """A call moved the tensor's version on from `before` (rule 3)."""
+        """Record a write that moved the tensor's version on from `before` (rule 3)."""
         storage, after = self.storage_of(tensor), internals.version(tensor)
         storage.name(tensor, op, place)
         self.write_to(storage, op, place, before, after, tensor)
@@ -359,7 +359,7 @@ class Trace:
     def uncounted_write(
         self, storage: StorageRecord, op: str, place: Place | None, between: Interval | None = None
     ) -> None:
-        """Values have changed, and no version counter knows (rule 4)."""
+        """Record a write that changed values and moved no version counter (rule 4)."""
         event = self.log(EventKind.UNCOUNTED_WRITE, op, place, storage.number, storage.label)
         exports = [chain for chain in storage.aliases.values() if chain[-1].op in EXPORTS]
         aliases = exports[-1] if exports else ()
@@ -430,7 +430,7 @@ class Trace:
         storage.saves_where(compare)
 
     def change_in(self, save: SaveRecord) -> Write | None:
-        """The first write to its values, if they now differ from those that were saved."""
+        """The first write to a save's values, if they now differ from those that were saved."""
         self.update(save)
         parts = (save, *save.parts)
         writes = (part.changed_by for part in parts if part.changed_by)
@@ -450,7 +450,7 @@ class Trace:
                 part.changed_by = write or self._unseen_write(part, self.backward_place)
 
     def forget_checksums(self) -> None:
-        """Code has run that may have written anywhere."""
+        """Drop the cached checksums, after code has run that may have written anywhere."""
         self._recent_checksums.clear()
 
     def _has_changed(self, save: SaveRecord) -> bool:
@@ -458,7 +458,7 @@ class Trace:
         return saved is not None and self._checksum(save.storage, save.region) not in (None, saved)
 
     def _checksum(self, storage: StorageRecord, region: Region | None) -> int | None:
-        """One layer's saved output is often the next one's saved input, so keep the last few."""
+        """A region's checksum. The last few are cached, as two layers often save one tensor."""
         key, recent = (storage.number, region), self._recent_checksums
         if key not in recent or storage.is_exported:
             recent[key] = checksum(storage.memory(), region)

@@ -18,13 +18,13 @@ from fusedlab.observe.places import Locator, Place
 class CallEffects:
     """What the recorder has learnt of one call. It is the call's `notes`."""
 
-    versions: list[int | None]  # of the arguments, before the call
+    versions: list[int | None]  # the arguments' versions before the call
     hidden_saves: list[list[NodeSave]] | None  # for each CopySlices, if it writes through a view
     first_node: int  # the number that its first node gets
     place: Place | None = None
     outputs: list[Tensor] = field(default_factory=list)
     written: list[Tensor] = field(default_factory=list)
-    nodes: Sequence[Node] = ()  # that it made
+    nodes: Sequence[Node] = ()  # the nodes that the call made
     detector_state: dict[object, Any] = field(default_factory=dict)
 
     def unwritten_outputs(self) -> list[Tensor]:
@@ -43,7 +43,7 @@ class Detector(Observer):
     ) -> None:
         self.checker, self.trace, self.interceptor = checker, checker.trace, checker.interceptor
         self.locator = locator
-        self.record_for = record_for  # after which `node_runs` comes for that node
+        self.record_for = record_for  # call it to get `node_runs` for a node
         self.start()
 
     def start(self) -> None:

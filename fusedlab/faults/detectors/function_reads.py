@@ -42,10 +42,10 @@ _READS_NO_VALUES = re.compile(r"new_\w+|\w+_like|zero_|fill_|copy_|__setitem__|\
 @dataclass
 class _RunningForward:
     call: Call
-    first_storage: int  # those from this number on are its own
+    first_storage: int  # storages from this number on were made by this forward
     reads: dict[tuple[StorageRecord, Region | None], tuple[Tensor, str, Place | None]]
     read: set[StorageRecord] = field(default_factory=set)
-    updated: set[StorageRecord] = field(default_factory=set)  # after a read, as statistics are
+    updated: set[StorageRecord] = field(default_factory=set)  # those that it wrote after reading
 
 
 class _AfterForward(NamedTuple):
@@ -130,7 +130,7 @@ class FunctionReads(Detector):
         ]
 
     def _check_backward_reads(self, call: Call, effects: CallEffects) -> None:
-        """Rule 1. Each save is checked at its first read."""
+        """Check each tensor from forward when a call in backward first reads it (rule 1)."""
         for tensor in self._read_by(call, effects):
             saves = self._unread.get(self.trace.storage_of(tensor), [])
             is_running_total = any(tensor is each for each in effects.written)
@@ -154,7 +154,10 @@ class FunctionReads(Detector):
             self.checker.report(FindingKind.SILENT, save, write, cause)
 
     def _compare_outputs(self, outputs: list[Tensor]) -> None:
-        """Rule 2. The running node starts a backward of its own, from the second run's outputs."""
+        """Compare a reentrant checkpoint's second outputs with its first (rule 2).
+
+        They are the roots of the backward pass that the running node starts.
+        """
         record = self.trace.record_of(internals.running_node())
         if record is None or not (first := self._first_outputs(record)):
             return

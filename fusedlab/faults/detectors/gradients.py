@@ -20,7 +20,7 @@ from fusedlab.observe.storages import holders
 
 
 class GradientAccumulation(Detector):
-    """Backward adds into `.grad` with no call, so compare a saved one's version around the pass."""
+    """Backward adds into a `.grad` that was saved. No call shows that, so versions are compared."""
 
     def start(self) -> None:
         self._gradients: weakref.WeakSet[StorageRecord] = weakref.WeakSet()
@@ -44,7 +44,7 @@ class GradientAccumulation(Detector):
 
 class _SharedGradient(NamedTuple):
     save: SaveRecord  # as it was before the user's code got it
-    is_surely_shared: bool  # the others may hold other parts of its memory, as after `cat`
+    is_surely_shared: bool  # if not, branches may hold separate parts of it, as after `cat`
 
 
 class SharedGradients(Detector):
@@ -58,7 +58,7 @@ class SharedGradients(Detector):
         self._holders_outside = weakref.WeakKeyDictionary[StorageRecord, int]()
 
     def before(self, call: Call) -> None:
-        if call.kind == "backward":  # whoever holds its first gradients so far is no branch
+        if call.kind == "backward":  # the present holders of the root gradients are no branches
             for gradient in filter(internals.has_values, tensors_in(call.args[1])):
                 self._holders_outside[self.trace.storage_of(gradient)] = sum(holders(gradient)) + 1
 
@@ -73,7 +73,7 @@ class SharedGradients(Detector):
                 graph.after_next_run(node, lambda _: self.interceptor.tell(self._compare, shared))
 
     def _wrap_hook(self, tensor: Tensor, key: int) -> None:
-        """A tensor's hooks get the gradient before its node's hooks do."""
+        """Compare the gradient around a tensor's hook, which runs before its node's prehooks."""
         hooks = internals.hooks_of(tensor)
         hook, detector = hooks[key], weakref.ref(self)
 
@@ -89,7 +89,7 @@ class SharedGradients(Detector):
         hooks[key] = wrapped
 
     def _if_shared(self, gradient: Tensor | None) -> _SharedGradient | None:
-        """Rule 1."""
+        """Record the gradient's values if another branch may hold its memory too (rule 1)."""
         if gradient is None or not internals.has_values(gradient) or not gradient.numel():
             return None
         trace, (own, others) = self.trace, holders(gradient)
@@ -104,7 +104,7 @@ class SharedGradients(Detector):
         return _SharedGradient(save, is_expanded or is_whole or own > expected)
 
     def _compare(self, gradients: list[_SharedGradient]) -> None:
-        """Rule 2."""
+        """Report each shared gradient whose checksum the user's code has changed (rule 2)."""
         self.trace.forget_checksums()
         for save, is_surely_shared in gradients:
             if (write := self.trace.change_in(save)) and is_surely_shared:

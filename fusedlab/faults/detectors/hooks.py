@@ -34,7 +34,7 @@ _OP = "a saved-tensor hook"
 
 @dataclass(slots=True)
 class HookedSave:
-    """Travels with what a hook has packed."""
+    """The record of a save, which is stored beside what the hook has packed."""
 
     save: SaveRecord
     copies: list[SaveRecord] = field(default_factory=list)  # the tensors that the hook made of it
@@ -55,7 +55,7 @@ class HooksAndCheckpoints(Detector):
         self._second_saves: dict[int, _SecondSave] = {}  # by the storage's number
         self._sources: list[StorageRecord] = []
         self._latest: deque[HookedSave] = deque(maxlen=2)  # an op saves its inputs before it runs
-        self._reported: object = None  # the sources of a run that differs, as many tensors will
+        self._reported: object = None  # the last reported run's sources: each is reported once
 
     def before(self, call: Call) -> None:
         if self.trace.passes and internals.has_saved_tensor_hooks():
@@ -120,7 +120,10 @@ class HooksAndCheckpoints(Detector):
         self.interceptor.cannot_see(BlindSpot.OLDER_THREAD)
 
     def explain_error(self, error: RuntimeError) -> None:
-        """Rule 4. A selective checkpoint keeps an op's output from the moment that it is made."""
+        """Explain a selective checkpoint's version error (rule 4).
+
+        It keeps an op's output from the moment that it is made, so that op counts as the save.
+        """
         if (entry := internals.stale_checkpoint_entry(error)) is None:
             return
         tensor, version = entry
@@ -131,7 +134,7 @@ class HooksAndCheckpoints(Detector):
         self.checker.report(FindingKind.OVERWRITTEN, save, write, error=error)
 
     def _is_as_packed(self, save: SaveRecord, tensor: Tensor) -> bool:
-        """Rule 1."""
+        """Whether the unpacked tensor has the checksum of the one that was packed (rule 1)."""
         parts = parts_of(tensor)
         if not save.is_readable or parts is None:
             self.interceptor.cannot_see(BlindSpot.UNREADABLE)
@@ -142,7 +145,7 @@ class HooksAndCheckpoints(Detector):
         )
 
     def _blame(self, hooked: HookedSave, tensor: Tensor, second: _SecondSave | None) -> None:
-        """Rules 2 and 3."""
+        """Find and report why backward got other values than forward saved (rules 2 and 3)."""
         save, others = hooked.save, [*hooked.copies, *([second.hooked.save] if second else [])]
         for each in (save, *others):
             self.trace.update(each)
@@ -163,7 +166,10 @@ class HooksAndCheckpoints(Detector):
                 self.interceptor.cannot_see(BlindSpot.OTHER_RERUN)
 
     def _write_to_a_source(self, save: SaveRecord, second: _SecondSave) -> Write | None:
-        """What the second run writes as well, such as a counter, is not to blame."""
+        """A write since the save to something that the checkpoint's second run has read.
+
+        A storage that the second run writes as well, such as a counter, is not to blame.
+        """
         began = self.trace.passes[0].event.number if self.trace.passes else 0
         writes = (
             write
@@ -174,7 +180,7 @@ class HooksAndCheckpoints(Detector):
         return next((write for write in writes if write.event.number > save.event.number), None)
 
     def _may_be_statistics(self, save: SaveRecord, call: Call) -> bool:
-        """A compiled region saves BatchNorm's new running statistics too, under no name."""
+        """Whether this may be BatchNorm's running statistics, as a compiled region saves them."""
         if not call.is_compiled or save.storage in map(self.trace.storage_of, call.tensors):
             return False
         return any(
@@ -183,7 +189,7 @@ class HooksAndCheckpoints(Detector):
 
 
 def report_other_rerun(checker: Checker, node: str | None, place: Place | None) -> None:
-    """A checkpoint computed something else the second time, and no write explains it."""
+    """Report that a checkpoint's second run gave other values, and no write explains it."""
     tensor = "what the checkpoint computes again"
     finding = Finding(FindingKind.SILENT, Cause.CHECKPOINT_DIFFERS, tensor, node=node)
     finding.saved_at, finding.written_between = place, (place, checker.trace.backward_place)

@@ -25,7 +25,7 @@ class NumpyWrites(Detector):
     def start(self) -> None:
         self._thread = threading.get_ident()
         self._began, self._spent = time.perf_counter(), 0.0
-        self._longest = 0.0  # comparison, which is not counted: it may have collected garbage
+        self._longest = 0.0  # the slowest comparison is not counted: it may have run the GC
         self._on = False
         self._since: Place | None = None
         self._exact = True
@@ -97,13 +97,13 @@ class NumpyWrites(Detector):
 
 
 def _is_written_by_user(code: CodeType) -> bool:
-    """The methods of dataclasses and named tuples, ours too, are compiled from a string."""
+    """Whether this is the user's code, and no generated method of a dataclass or named tuple."""
     is_generated = code.co_filename == "<string>" and code.co_name.startswith(("__", "<lambda>"))
     return owner_of(code.co_filename) is Owner.USER and not is_generated
 
 
 def _cpu_time(thread: threading.Thread) -> int | None:
-    """If this stands still, the thread has only waited, as the workers of an idle pool do."""
+    """A thread's CPU time, if known. If that stands still, the thread has only waited."""
     if sys.platform == "linux" and thread.native_id and thread is not threading.current_thread():
         # Linux's clock for a thread id. pthread_getcpuclockid can crash on a thread that has ended.
         with contextlib.suppress(OSError):

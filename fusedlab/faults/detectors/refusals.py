@@ -21,7 +21,7 @@ _SHAPE_ERROR = "doesn't match the broadcast shape"  # as vmap words it for add_
 
 class Refusals(Detector):
     def failed(self, call: Call, error: BaseException) -> None:
-        """Rule 1."""
+        """Make a finding if the error is one with which PyTorch refuses a write (rule 1)."""
         is_new = isinstance(error, RuntimeError) and not self.checker.finding_for(error)
         if not (is_new and call.tensors and (cause := _cause(call, str(error)))):
             return
@@ -47,7 +47,7 @@ class Refusals(Detector):
         self.checker.add(finding, written or refused, refused, error=error)
 
     def note_writes(self, call: Call, effects: CallEffects) -> None:
-        """Rule 2."""
+        """Mark the saves of a tensor that `detach_` was called on (rule 2)."""
         if call.name != Op.DETACH:
             return
         storage = self.trace.storage_of(call.tensors[0])

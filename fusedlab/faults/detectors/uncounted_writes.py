@@ -33,7 +33,7 @@ class UncountedWrites(Detector):
             self._compare_arguments(call, effects.place)
 
     def _compare_arguments(self, call: Call, place: Place | None) -> None:
-        """Rule 1."""
+        """Note a write to each argument whose saved values the call has changed (rule 1)."""
         is_step = bool(place and place.in_optimizer and call.name.startswith("_fused_"))
         for storage, tensor in {self.trace.storage_of(t): t for t in call.tensors}.items():
             if (is_step and tensor.requires_grad) or storage.has_new_values():
@@ -41,7 +41,7 @@ class UncountedWrites(Detector):
                 self.trace.uncounted_write(storage, call.name, place)
 
     def _move_saves(self, tensor: Tensor, old: StorageRecord, place: Place | None) -> None:
-        """Rule 2."""
+        """After `tensor.data = other`, move the tensor's saves to its new storage (rule 2)."""
         trace, new = self.trace, self.trace.storage_of(tensor)
         if not (saves := old.saves_of(tensor)):
             return
@@ -61,7 +61,7 @@ class UncountedWrites(Detector):
                     save.saved_checksum = -1
 
     def _reset(self, tensor: Tensor, place: Place | None) -> None:
-        """Rule 3."""
+        """After a counter is set back, compare the values of the saves that now pass (rule 3)."""
         trace, storage = self.trace, self.trace.storage_of(tensor)
         if not storage.writes:
             return

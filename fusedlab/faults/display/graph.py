@@ -23,7 +23,7 @@ from fusedlab.faults.graph import (
 
 _NODE_LEFT, _NODE_WIDTH, _STORAGE_LEFT = 36, 236, 318
 _WIDTH = 620  # fits a notebook in a window of 1000 px, with the sidebar open
-_DIGIT, _LETTER = 6.4, 5.8  # their widths in small text
+_DIGIT, _LETTER = 6.4, 5.8  # the width of a digit and of a letter, in small text
 _LINE, _GAP, _TOP = 17, 15, 26
 _CHARACTERS = 38  # in a line of a node
 _STATES = {
@@ -40,7 +40,10 @@ def draw_graph(
     flows: Mapping[int, GradientFlow] | None = None,
     running: int | None = None,
 ) -> Drawing:
-    """What differs from `before` stands out. `flows` has the gradients of the nodes that ran."""
+    """Draw a graph, and highlight what differs from `before`.
+
+    `flows` has the gradients of the nodes that have run.
+    """
     return _GraphPicture(graph, before or graph, flows or {}, running).draw()
 
 
@@ -119,7 +122,7 @@ class _GraphPicture:
         return [" ".join(lines)] if 0 < len(" ".join(lines)) <= _CHARACTERS else lines
 
     def _edges(self) -> None:
-        """A neighbour gets a straight arrow. Any other edge goes around by the left."""
+        """Draw the edges: a straight arrow to a neighbour, and a curve on the left to any other."""
         order = list(self._spans)
         for at, node in enumerate(self._graph.nodes):
             top = self._spans[node.number][0]
@@ -134,7 +137,7 @@ class _GraphPicture:
                 self._drawing.add(*arrow(points, colour))
 
     def _level_of(self, storage: GraphStorage) -> float:
-        """Beside the first node that saved it or made it."""
+        """The y at which a storage belongs: beside the first node that saved it or made it."""
         names = [name for name in self._graph.names if name.storage == storage.number]
         makers = [name.grad_fn for name in names]
         makers += [
@@ -145,7 +148,7 @@ class _GraphPicture:
         return min(tops, default=0)
 
     def _storage(self, storage: GraphStorage, top: float) -> float:
-        """Its names stand on its right, or above it if the box is too wide for that."""
+        """Draw a storage, with its names on its right or else above it. Return the y below it."""
         add, old = self._drawing.add, self._before.storage(storage.number) or storage
         names = [name for name in self._graph.names if name.storage == storage.number]
         texts = list(map(number_text, storage.values.first))
@@ -189,7 +192,7 @@ class _GraphPicture:
             self._drawing.add(*arrow(points, _STATES[saved.state][0], dashed=is_invalid))
 
     def _names_above(self, names: list[GraphName], top: float) -> float:
-        """Returns the top of the box."""
+        """Draw the names above a storage's box, and return the y of the box's top."""
         y, starts = top + 8, []
         for name in names:
             starts.append(y)
@@ -221,7 +224,7 @@ def _heading(storage: GraphStorage, old: GraphStorage) -> str:
 
 
 def _cell_spots(values: TensorValues, cell: float) -> list[tuple[float, float]]:
-    """Each row starts a line. A gap follows each matrix, and each row that takes several lines."""
+    """The (x, y) of each value. Each row starts a line, and a gap follows a matrix or long row."""
     row = values.shape[-1] if values.shape else 1
     fitting = int((_WIDTH - _STORAGE_LEFT - 12) // cell)
     group = row if row > fitting else math.prod(values.shape[-2:])

@@ -32,7 +32,7 @@ class _Detail(NamedTuple):
 
 
 def headline(finding: Finding) -> str:
-    """One sentence, with nothing in it that varies between machines or releases of PyTorch."""
+    """The finding in one sentence, which is the same on every machine and PyTorch release."""
     saved_at, written_at, made_at = finding.saved_at, finding.written_at, finding.made_at
     on_saving_line = f" on {_line(saved_at, written_at)}" if saved_at else ""
     message = (row_of(finding).message or _MESSAGES[finding.kind]).format(
@@ -131,7 +131,7 @@ def _details(finding: Finding) -> list[_Detail]:
 
 
 def _choices(finding: Finding) -> list[_Detail]:
-    """Only those that were run have a number, by which `--choice` applies them."""
+    """A row for each choice. Only those that were run get a number, for `--choice`."""
     details = [
         _Detail(
             f"choice {at}" if each.diff else "may apply", f"{each.do} {each.trains}", code=each.diff
@@ -188,7 +188,7 @@ def _op(finding: Finding) -> str:
 
 
 def as_typed(op: str, place: Place | None) -> str:
-    """PyTorch calls it add_, where the line says +=."""
+    """The op as the source spells it, such as `+=` where PyTorch says `add_`."""
     node = node_at(place and place.innermost)
     return operator_of(node) if isinstance(node, ast.AugAssign) and op.endswith("_") else op
 

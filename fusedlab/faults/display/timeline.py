@@ -41,7 +41,7 @@ class _TimelineRow:
 
 
 def draw_timeline(timeline: Timeline, finding: Finding | None = None) -> Drawing:
-    """The whole run if it is short. A long one is drawn around the finding, or from its start."""
+    """Draw a short run whole, and a long one around the finding or else from its start."""
     anchors = (finding.save_event, finding.write_event) if finding else ()
     rows, lanes, note = _excerpt(timeline, finding)
 
@@ -130,7 +130,7 @@ def _rows(events: Sequence[Event]) -> list[_TimelineRow]:
 
 
 def _belongs_to(row: list[Event], event: Event) -> bool:
-    """A row is one run of one line. When a call comes again, a loop has gone around."""
+    """Whether the event is from the same run of the same line. A repeated call starts a new row."""
     last, place = row[-1], event.place
     lines = [p and (p.file, p.line, p.module) for p in (last.place, place)]
     if lines[0] != lines[1] or EventKind.BACKWARD in (last.kind, event.kind):
@@ -145,12 +145,12 @@ def _belongs_to(row: list[Event], event: Event) -> bool:
 
 
 def _lane_of(event: Event) -> int | None:
-    """A copy is drawn in the lane of the storage that it was taken from."""
+    """The lane that an event is drawn in. A copy is drawn in the lane of its original."""
     return event.lane if event.copy_of is None else event.copy_of
 
 
 def _without_initialisation(events: Sequence[Event], anchors: Sequence[int | None]) -> list[Event]:
-    """A new module fills its weights in place, before anything could have saved them."""
+    """The events, less the writes with which a new module fills its weights before any save."""
     used, kept = set(), []
     for event in events:
         if event.op not in _INITIALISERS or event.lane in used or event.number in anchors:
@@ -160,7 +160,10 @@ def _without_initialisation(events: Sequence[Event], anchors: Sequence[int | Non
 
 
 def _lanes(events: Sequence[Event], anchors: Sequence[int | None]) -> tuple[dict[int, str], int]:
-    """The finding's lane comes first, then lanes that are written, then those only saved."""
+    """Choose the lanes to draw, with their labels, and count those that are left out.
+
+    The finding's lane is preferred, then lanes that are written, then those that are only saved.
+    """
     weights: Counter[int] = Counter()
     labels = {}
     for event in events:
@@ -185,7 +188,7 @@ def _lanes(events: Sequence[Event], anchors: Sequence[int | None]) -> tuple[dict
 def _marks(
     events: list[Event], lane: int, anchors: tuple[int | None, ...]
 ) -> tuple[list[Event], int]:
-    """Those that are drawn, in the order in which they happened, and how many more there are."""
+    """The events to draw in one lane of a row, in order, and how many more there are."""
     marks: list[Event] = []
     for event in (each for each in events if _lane_of(each) == lane):
         # A call's write is noted first, though it may have saved the old values before it wrote.
@@ -237,7 +240,7 @@ def _source_texts(event: Event, y: float, characters: int, is_marked: bool) -> l
 
 
 def _draw_lane(drawing: Drawing, x: float, marks: list[float], bottom: float) -> None:
-    """In pieces between the marks: a drawing does not know the page's colour, to paint over it."""
+    """Draw a lane's line in pieces between its marks, as the page's colour is not known."""
     tops, ends = [_TOP - 6, *(y + 9 for y in marks)], [*(y - 9 for y in marks), bottom]
     drawing.add(*(Line(((x, a), (x, b)), GREY, 2) for a, b in zip(tops, ends, strict=True)))
 
