@@ -34,11 +34,11 @@ _TIME = re.compile(r"%time\s+")
 
 @dataclass(frozen=True)
 class Cell:
-    """Rule 1. `source` has a line of Python for each line that was `typed`."""
+    """A cell as Python (rule 1). `source` has one line for each line that was `typed`."""
 
     source: Source
     typed: tuple[str, ...]
-    magics: tuple[tuple[str, str], ...]  # at its top, each with its arguments
+    magics: tuple[tuple[str, str], ...]  # the cell magics at its top, each with its arguments
     timed: frozenset[int]  # the lines under `%time`
 
     @classmethod
@@ -59,7 +59,7 @@ class Cell:
 
     @cached_property
     def statements(self) -> list[ast.stmt]:
-        """None for a cell in another language, or one that is not valid."""
+        """The cell's statements. Empty if it is in another language, or is not valid Python."""
         with suppress(SyntaxError, ValueError):
             if all(name in _RUN_THEIR_CELL for name, _ in self.magics):
                 return ast.parse(self.source.text).body
@@ -67,7 +67,11 @@ class Cell:
 
     @cached_property
     def functions(self) -> dict[object, CodeType]:
-        """By `_identity`. Python compiles a call differently beside the `import` of its module."""
+        """The code of each function and class in the cell, keyed by `_identity`.
+
+        The cell is compiled both whole and a statement at a time, since a call such as `torch.f()`
+        gets other bytecode when it is compiled together with `import torch`.
+        """
         whole, found = self.statements, dict[object, CodeType]()
         for part, flags in ((p, f) for p in [whole, *([s] for s in whole)] for f in _FLAGS):
             with suppress(SyntaxError):
@@ -76,7 +80,7 @@ class Cell:
         return found
 
     def as_typed(self, text: str) -> str:
-        """This cell's Python, perhaps edited, with the magics as they were."""
+        """Put the magics back into `text`, which is this cell's Python, perhaps edited."""
         python, edited = self.source.text.split("\n")[:-1], text.split("\n")[:-1]
         moved, lines = dict(zip(python, self.typed, strict=True)), list[str]()
         for change, start, end, *new in SequenceMatcher(None, python, edited, False).get_opcodes():
@@ -87,7 +91,7 @@ class Cell:
         return "".join(f"{line}\n" for line in lines)
 
     def run(self, shell: Any) -> object:
-        """In the kernel. It gives the value that the notebook would show."""
+        """Run the cell in the kernel, and return the value that the notebook would show."""
         ours = next(at for at, (name, _) in enumerate(self.magics) if name in _OURS)
         run: Callable[[], object] = partial(self._execute, shell)
         for name, arguments in reversed(self.magics[ours + 1 :]):
@@ -119,7 +123,7 @@ class Cell:
 
 
 class History:
-    """The cells that this kernel has run. Before `%load_ext`, only IPython took note of them."""
+    """The cells that this kernel has run. Those before `%load_ext` come from IPython's history."""
 
     def __init__(self, shell: Any) -> None:
         self._shell, self._running = shell, list[Any]()
@@ -165,7 +169,7 @@ class History:
 
 @contextmanager
 def functions_in_their_cells(cells: list[Cell]) -> Iterator[None]:
-    """Rule 2."""
+    """For this block, give each live function its code as compiled from these cells (rule 2)."""
     ours, number_of = {cell.source.file for cell in cells}, cache(cell_number)
     with ExitStack() as stack:
         for function in _live_functions():
@@ -197,7 +201,7 @@ def old_code_at(lines: list[SourceLine], cells: list[Cell]) -> str | None:
 
 
 def run_statements(statements: list[ast.stmt], file: str, names: Any, flags: int) -> object:
-    """As IPython does: `await` may stand outside a function, and the last value is returned."""
+    """Run statements as IPython does: with top-level `await`, and returning the last value."""
     last: ast.expr = ast.fix_missing_locations(ast.Constant(None))
     if statements and isinstance(final := statements[-1], ast.Expr):
         last, statements = final.value, statements[:-1]
@@ -214,17 +218,18 @@ def run_statements(statements: list[ast.stmt], file: str, names: Any, flags: int
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """Those of its functions and classes, at any depth."""
+    """The code objects of the functions and classes inside `code`, at any depth."""
     for constant in filter(inspect.iscode, code.co_consts):
         yield constant
         yield from codes_in(constant)
 
 
-_FLAGS = [ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | future for future in (0x1000000, 0)]  # annotations
+# With `from __future__ import annotations`, and without.
+_FLAGS = [ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | future for future in (0x1000000, 0)]
 
 
 def _identity(code: CodeType) -> object:
-    """Equal for the same function, in whichever file and on whichever line it starts."""
+    """A key that is equal for the same function, in whichever file and line it starts."""
     constants = (_identity(each) if inspect.iscode(each) else each for each in code.co_consts)
     if not code.co_flags & inspect.CO_OPTIMIZED:  # a class body has its line among its constants
         constants = (each for each in constants if not isinstance(each, int))
@@ -253,7 +258,7 @@ def _definitions(cell: Cell) -> dict[str, str]:
 
 
 def _aligned(typed: list[str], python: list[str]) -> list[str]:
-    """With a blank line for each that a transform has joined to the one before."""
+    """Pad the Python to the typed lines, with a blank for each line that a transform joined."""
     lines: list[str] = []
     for _, start, end, *new in SequenceMatcher(None, typed, python, False).get_opcodes():
         block = python[slice(*new)]
@@ -262,7 +267,7 @@ def _aligned(typed: list[str], python: list[str]) -> list[str]:
 
 
 def _timed_lines(python: str) -> frozenset[int]:
-    """Outside functions, where `%time` does just what its statement does."""
+    """The lines with a `%time` outside any function, where it only runs its statement."""
     try:
         nodes: list[Any] = list(ast.walk(ast.parse(python)))
     except (SyntaxError, ValueError):
@@ -274,7 +279,10 @@ def _timed_lines(python: str) -> frozenset[int]:
 
 
 def _under_magic(shell: Any, magic: Callable[[str], object], run: Callable[[], object]) -> object:
-    """A magic would compile the code under a name of its own, and might swallow its error."""
+    """Call `run` under a magic such as `%time`, and raise its error afterwards.
+
+    Given the code itself, the magic would compile it under another name, and might hide the error.
+    """
     name, errors = f"_fusedlab_run_{id(run)}", list[BaseException]()
 
     def run_and_keep_error() -> object:

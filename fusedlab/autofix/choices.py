@@ -32,7 +32,10 @@ Run = Callable[..., Result]  # takes edits, and the fields of a `Plan`
 
 
 class MechanicalFault(Exception):
-    """The best repair has uncovered one, which has to be patched first."""
+    """Raised when the best repair's run stops at a fault that `--fix` can patch.
+
+    The caller patches that fault first, and then searches for choices again.
+    """
 
     def __init__(self, edits: list[Edit], result: Result) -> None:
         self.edits, self.result = edits, result
@@ -40,17 +43,24 @@ class MechanicalFault(Exception):
 
 @dataclass
 class _Measured:
+    """A repair, and what its run trained, compared with the program as written."""
+
     repair: Repair
     training: Training | None
-    norms: dict[Pair, float]  # the largest of each, from the fault on
+    norms: dict[Pair, float]  # each pair's largest gradient norm, from the fault on
     is_outdated: bool  # some gradient comes from weights as they were before a step
-    agrees_for: int  # the backward passes whose losses are those of the program as written
+    agrees_for: int  # how many backward passes have the losses of the program as written
     lost: set[Pair] = field(default_factory=set)
     gained: set[Pair] = field(default_factory=set)
 
     @property
     def rank(self) -> tuple[int, ...]:
-        """Each term trains what it did, from the present weights, and the losses stay longest."""
+        """The sort key, lowest first (rule 3).
+
+        In order of weight, a repair is better if each loss term trains the same parameters as
+        before, if it changes that by other means than a detach, if no gradient comes from outdated
+        weights, if fewer gradients are lost or gained, and if its losses stay the same for longer.
+        """
         is_changed = bool(self.lost or self.gained) or self.training is None
         cuts_gradient = self.repair.action in _CUTS and is_changed
         changes = len(self.lost | self.gained)
@@ -58,6 +68,7 @@ class _Measured:
 
     @property
     def is_faithful(self) -> bool:
+        """Whether each term trains what it did before, from the present weights."""
         return not any(self.rank[:3])
 
     def trains_like(self, other: "_Measured") -> bool:
@@ -69,7 +80,7 @@ class _Measured:
 
 
 class ChoiceSearch:
-    """`patch` fixes the program's mechanical faults, and `stopped` is its run."""
+    """Finds the choices. `patch` fixes the mechanical faults, and `stopped` is its run."""
 
     def __init__(
         self, run: Run, patch: list[Edit], stopped: Result, cells: Sequence[Source]
@@ -77,11 +88,14 @@ class ChoiceSearch:
         assert stopped.stale_graph
         self._run, self._patch, self._stopped, self._cells = run, patch, stopped, cells
         self._stale: StaleGraph = stopped.stale_graph
-        self._largest: dict[Pair, float] = {}  # in any run
+        self._largest: dict[Pair, float] = {}  # each pair's largest gradient norm in any run
         self._look_past(self._stale)
 
     def choices(self, seconds: float) -> list[tuple[Choice, list[Edit]]]:
-        """Rule 5. Each with all its edits. The long runs share the `seconds`."""
+        """The repairs that stay clean in a long run (rule 5), each with all its edits.
+
+        The long runs share the `seconds`.
+        """
         found: list[tuple[Choice, list[Edit]]] = []
         best = self._best_of(self._search(None, self._stopped, _ROUNDS))[:_MOST]
         seconds /= len(best) or 1
@@ -95,7 +109,7 @@ class ChoiceSearch:
             elif not (result := self._run(edits, seconds=seconds)).passed:
                 if _is_mechanical(result) and not found:
                     raise MechanicalFault([*repair.edits], result)
-                if result.stale_graph and _is_further(result, self._stopped):  # much later
+                if result.stale_graph and _is_further(result, self._stopped):  # a later fault
                     self._look_past(result.stale_graph)
                     best[:0] = self._best_of(self._search(repair, result, 1))[:1]
                 continue
@@ -105,6 +119,7 @@ class ChoiceSearch:
         return found
 
     def _look_past(self, stale: StaleGraph) -> None:
+        """Make the short runs go well past this fault, and measure the program as written."""
         self._short: dict[str, Any] = {"passes": 2 * stale.passes + 8, "is_brief": True}
         self._written = self._training([], frozenset(), snapshots=True)
 
@@ -135,7 +150,7 @@ class ChoiceSearch:
                     break
         return clean
 
-    # Rules 2 and 3
+    # Measuring and ranking (rules 2 and 3)
 
     def _training(
         self, edits: Iterable[Edit], terms: frozenset[Term], snapshots: bool
@@ -154,7 +169,10 @@ class ChoiceSearch:
         return _Measured(repair, training, norms, is_outdated, _agreement(written, training))
 
     def _norms(self, training: Training, repair: Repair) -> dict[Pair, float]:
-        """A term's iterations before the fault are left out: no repair has taken effect there."""
+        """The largest gradient norm for each term and parameter, from the fault on.
+
+        A term's iterations before the fault are left out, as no repair has taken effect there.
+        """
         fault = 0 if repair.action is Action.ONE_BACKWARD else self._stale.passes
         written = self._written.gradients if self._written else []
         repeated = {each.term for each in written if each.backward >= fault}
@@ -166,7 +184,10 @@ class ChoiceSearch:
         return norms
 
     def _compare(self, measured: _Measured) -> None:
-        """A gradient is also lost if it cancels, where another run shows that it need not."""
+        """Set which gradients the repair has `lost` and `gained`.
+
+        One that cancels to nearly zero is lost too, if another run shows that it need not.
+        """
         if not (self._written and measured.training):
             return
         before, after = self._norms(self._written, measured.repair), measured.norms
@@ -182,7 +203,7 @@ class ChoiceSearch:
             measured.lost |= _carried(self._written) - _carried(measured.training)
 
     def _best_of(self, measured: list[_Measured]) -> list[_Measured]:
-        """In rank order. Of each action: no two that train alike, and none that changes more."""
+        """Sort by rank. Drop a repair if one with the same action trains alike or changes less."""
         for each in measured:
             self._compare(each)
         kept: list[_Measured] = []
@@ -222,7 +243,7 @@ class ChoiceSearch:
 
 
 def _is_further(result: Result, before: Result) -> bool:
-    """It stopped no earlier, and at another backward or for other variables."""
+    """Whether this run stopped no earlier than `before`, at another backward or other variables."""
     if not (result.finding and result.stale_graph and before.finding and before.stale_graph):
         return False
     now, then = ({c.name for c in each.carriers} for each in (result.finding, before.finding))
@@ -232,7 +253,10 @@ def _is_further(result: Result, before: Result) -> bool:
 
 
 def _is_mechanical(result: Result) -> bool:
-    """Not on a line that a repair has put in, which has no code under its columns."""
+    """Whether the run stopped at a fault that `--fix` may patch, in the user's own text.
+
+    A line that a repair has put in does not count. Its place has an empty span of columns.
+    """
     if not (result.finding and row_of(result.finding).is_mechanical):
         return False
     places = filter(None, (result.finding.saved_at, result.finding.written_at))
@@ -261,13 +285,14 @@ def _carried(training: Training) -> set[Pair]:
 
 
 def _agreement(one: Training, other: Training) -> int:
+    """For how many backward passes, from the start, two runs have the same losses."""
     pairs = zip(one.losses, other.losses, strict=False)
     agree = (len(a) == len(b) and all(map(is_within_rounding, a, b)) for a, b in pairs)
     return len(list(takewhile(bool, agree)))
 
 
 def _sentence(pairs: set[Pair], verb: str, labels: dict[Term, str], every: set[Parameter]) -> str:
-    """Such as "`a` and `b` train `net`; `c` trains `net.head`"."""
+    """Put the pairs into words, such as "`a` and `b` train `net`; `c` trains `net.head`"."""
     terms_by_names: dict[str, dict[str, None]] = {}
     for term, label in labels.items():
         if parameters := {parameter for each, parameter in pairs if each == term}:
@@ -280,7 +305,7 @@ def _sentence(pairs: set[Pair], verb: str, labels: dict[Term, str], every: set[P
 
 
 def _shortest_names(parameters: set[Parameter], every: set[Parameter]) -> Iterator[str]:
-    """A network's name stands for all its parameters, and so does a layer's."""
+    """Name the parameters briefly: a network's or a layer's name stands for all of its own."""
     others = [each.parts for each in every - parameters]
     names: dict[str, None] = {}
     for parts in sorted(each.parts for each in parameters):

@@ -1,4 +1,4 @@
-"""What a rerun shows of its tensors, moment by moment. Two runs that agree here are the same.
+"""Record a rerun's tensors at each moment that matters, so that two runs can be compared.
 
 1. The reference run takes a snapshot of each saved tensor. Every write happens as written, so
    forward computes what the program says, and backward differentiates just that.
@@ -36,7 +36,7 @@ _COPIES = {"clone", "contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 
 
 class Snapshots(Observer):
-    """Rule 1. With `retains_graphs`, no backward frees its graph either."""
+    """Gives backward a copy of each saved tensor (rule 1). It can also retain every graph."""
 
     def __init__(self, retains_graphs: bool) -> None:
         self._retains_graphs = retains_graphs
@@ -53,6 +53,8 @@ class Snapshots(Observer):
 
 
 class Seen(StrEnum):
+    """The kinds of moment at which tensors are compared, each worded for a message."""
+
     VALUE = "a value that the program reads"
     SHARED = "memory that NumPy shares"
     LOSS = "a loss"
@@ -63,7 +65,7 @@ class Seen(StrEnum):
 
 
 class Digest(NamedTuple):
-    """Rule 2."""
+    """What is compared of a tensor: a hash of its history, and a sketch of its values (rule 2)."""
 
     history: int
     sketch: Sketch
@@ -89,14 +91,14 @@ class Moment(NamedTuple):
 
 
 class Tracer(Observer):
-    """Hands each moment to `note` as it comes."""
+    """The observer that makes a run's moments, and hands each to `note` as it comes."""
 
     def __init__(self, note: Callable[[Moment], None]) -> None:
         self._note = note
         self._histories = StorageTable[int]()
-        self._arrays = StorageTable[list[weakref.ref[np.ndarray]]]()  # that `.numpy()` has made
-        self._shared: dict[int, Tensor] = {}  # used since the last backward, by storage
-        self._leaves: list[dict[int, Tensor]] = []  # of each backward pass that is running
+        self._arrays = StorageTable[list[weakref.ref[np.ndarray]]]()  # the results of `.numpy()`
+        self._shared: dict[int, Tensor] = {}  # NumPy's memory used since the last backward
+        self._leaves: list[dict[int, Tensor]] = []  # the leaves of each running backward pass
         self._modules: dict[int, nn.Module] = {}
 
     def before(self, call: Call) -> None:
@@ -157,7 +159,7 @@ class Tracer(Observer):
         return self._histories.get(internals.storage_of(tensor)) or 0
 
     def _note_histories(self, call: Call, written: list[Tensor], outputs: list[Tensor]) -> None:
-        """A call counts the same whether it writes in place or makes a new tensor."""
+        """Extend the history of each result. A call counts the same in place and out of place."""
         inputs = tuple(map(self._history, call.tensors))
         history = inputs[0] if call.name in _COPIES else hash(inputs)
         shared = {id(internals.storage_of(tensor)) for tensor in call.tensors}
@@ -167,7 +169,7 @@ class Tracer(Observer):
                 self._histories[storage] = history
 
     def _note_shared_memory(self, call: Call, written: list[Tensor], result: Any) -> None:
-        """Rule 3."""
+        """Note the arguments that NumPy shares, and make a moment if one was written (rule 3)."""
         for tensor in filter(internals.has_values, call.tensors):
             if is_shared_with_outside(storage := tensor.untyped_storage()):
                 self._shared.setdefault(id(storage), tensor.detach())
@@ -194,5 +196,5 @@ class Tracer(Observer):
 
 
 def _own_tensors(module: nn.Module) -> list[Tensor]:
-    """Its parameters, its buffers, and the tensors among its attributes."""
+    """A module's parameters, its buffers, and the tensors among its attributes."""
     return tensors_in(vars(module), depth=2)

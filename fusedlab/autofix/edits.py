@@ -1,6 +1,10 @@
-"""The edits that may fix a mechanical fault, the smallest and likeliest first. None is proved yet.
+"""The edits that may fix a mechanical fault. They are only candidates: `search.py` proves one.
 
-Each shape of edit gives None where the code does not have the shape that it needs.
+1. An edit makes the write out of place, switches an `inplace` flag off, or adds a copy.
+2. `candidates` lists the smallest and likeliest first.
+3. Only the user's own lines are edited: that of the write, the save or an alias, the one that built
+   an in-place layer, or a line that calls one of these.
+4. A method of `EditSite` returns None if the code does not have the shape that its edit needs.
 """
 
 import ast
@@ -17,13 +21,13 @@ from fusedlab.observe.places import Owner, Place, SourceLine, owner_of
 from fusedlab.observe.syntax import nodes_around, operator_of
 
 TAKES_A_METHOD = (ast.Name, ast.Attribute, ast.Subscript, ast.Call)  # with no brackets around it
-_CALLERS = 2  # how far out from a shared helper an edit is looked for
-_USUAL = {"torch", "nn", "F"}  # a cell uses names that another has imported
+_CALLERS = 2  # how many calling lines are tried too, as the write may be in a shared helper
+_USUAL = {"torch", "nn", "F"}  # taken for modules, as another cell may have imported them
 
 
 @dataclass(frozen=True)
 class EditSite:
-    """The node at work on a line, with the statement around it."""
+    """A place to edit: the syntax node that was running there, and the statement around it."""
 
     source: Source
     node: ast.AST
@@ -42,7 +46,7 @@ class EditSite:
         return cls(source, nodes[0], statement) if statement else None
 
     def out_of_place(self) -> Edit | None:
-        """`x += y` to `x = x + y`, and `x.mul_(y)` to `x = x.mul(y)`."""
+        """Change `x += y` to `x = x + y`, or `x.mul_(y)` to `x = x.mul(y)`."""
         match self.node, self.statement:
             case ast.Call(func=ast.Attribute(attr=name) as method) as call, _ if name[-1] == "_":
                 if hasattr(torch.Tensor, name[:-1]) or hasattr(torch.nn.functional, name[:-1]):
@@ -55,7 +59,7 @@ class EditSite:
         return None
 
     def item_out_of_place(self) -> Edit | None:
-        """`xs[i] += y` to `xs[i] = xs[i] + y`, where reading the item twice has no effect."""
+        """Change `xs[i] += y` to `xs[i] = xs[i] + y`, if reading the item twice has no effect."""
         match self.statement:
             case ast.AugAssign(target=ast.Subscript() as target) as statement:
                 has_effect = any(isinstance(n, (ast.Call, ast.NamedExpr)) for n in ast.walk(target))
@@ -68,14 +72,14 @@ class EditSite:
         return isinstance(getattr(self.statement, "target", None), ast.Attribute)
 
     def flag_off(self) -> Edit | None:
-        """`nn.ReLU(inplace=True)` or `nn.ReLU(inplace=flag)` to `nn.ReLU(inplace=False)`."""
+        """Change `inplace=True` or `inplace=flag` to `inplace=False`."""
         return self._edit(splice) if (splice := self._flag()) else None
 
     def calling(self, node: ast.AST, method: str = "clone") -> Edit | None:
-        """`x[0]` to `x[0].clone()`, or to a call of another method."""
+        """Add a method call to an expression, as from `x[0]` to `x[0].clone()`."""
         if not isinstance(node, ast.expr) or isinstance(getattr(node, "ctx", None), ast.Store):
             return None
-        if node in written_through(self.statement):  # that would delete the write, in disguise
+        if node in written_through(self.statement):  # the write would go to the copy, and be lost
             return None
         end = self.source.end(node)
         if isinstance(node, TAKES_A_METHOD):
@@ -83,7 +87,7 @@ class EditSite:
         return self._edit(insertion(self.source.start(node), "("), insertion(end, f").{method}()"))
 
     def clone_first(self, target: ast.expr) -> Edit | None:
-        """A line `x = x.clone()` above the statement."""
+        """Insert a line `x = x.clone()` above the statement."""
         start = self.source.start(self.statement)
         indent = self.source.between(start - self.statement.col_offset, start)
         if not is_path(target) or indent.strip():
@@ -119,7 +123,7 @@ class EditSite:
         return None
 
     def _keeping_result(self, call: ast.Call, splice: Splice) -> Edit | None:
-        """A call that was made for its effect must now be assigned."""
+        """Make the splice, and assign the call's result if it was made only for its effect."""
         if not (isinstance(self.statement, ast.Expr) and call in chain(self.statement.value)):
             return self._edit(splice)
         target = self._written(call)
@@ -129,7 +133,7 @@ class EditSite:
         return self._edit(insertion(start, f"{ast.unparse(target)} = "), splice)
 
     def _written(self, call: ast.Call) -> ast.expr | None:
-        """The `x` of `x.add_(1).relu_()` or of `F.relu_(x)`."""
+        """The expression that a call writes to: the `x` of `x.add_(1).relu_()` or `F.relu_(x)`."""
         return next(iter(operands(self.source, chain(call)[-1])), None)
 
     def _edit(self, *splices: Splice) -> Edit:
@@ -137,7 +141,10 @@ class EditSite:
 
 
 def candidates(finding: Finding, writer_built_at: Place | None) -> list[Edit]:
-    """`writer_built_at` is where the module that wrote was given `inplace=True`."""
+    """The edits to try for a finding, in order (rule 2).
+
+    `writer_built_at` is where the module that wrote was given `inplace=True`.
+    """
     writes, saves = _sites(finding.written_at), _sites(finding.saved_at)
     edits = [site.flag_off() for site in _sites(writer_built_at)]
     edits.sort(key=_replaces_a_setting)
@@ -156,7 +163,7 @@ def candidates(finding: Finding, writer_built_at: Place | None) -> list[Edit]:
 
 
 def _replaces_a_setting(edit: Edit | None) -> bool:
-    """An `inplace=flag` is better left alone, if a caller's `True` can be changed."""
+    """Whether the edit replaces `inplace=flag`. It is better to change a caller's `True`."""
     return edit is not None and edit.source.between(*edit.splices[0][:2]) != "True"
 
 
@@ -190,7 +197,7 @@ def _copies_at_write(sites: list[EditSite]) -> Iterator[Edit | None]:
 
 
 def whole(node: ast.expr) -> ast.expr:
-    """The `x` of `x[0][1]`."""
+    """The expression without its subscripts: the `x` of `x[0][1]`."""
     return whole(node.value) if isinstance(node, ast.Subscript) else node
 
 
@@ -216,7 +223,7 @@ def operands(source: Source, node: ast.AST) -> list[ast.expr]:
 
 
 def is_path(node: ast.expr) -> bool:
-    """A name, or attributes of one. Assigning to `.data` would be a hidden write again."""
+    """Whether this is a name or `a.b.c`. Not with `.data`: assigning to that is a hidden write."""
     if isinstance(node, ast.Attribute):
         return node.attr != "data" and is_path(node.value)
     return isinstance(node, ast.Name)
@@ -229,7 +236,7 @@ def _may_be_tensor(node: ast.expr) -> bool:
 
 
 def _is_namespace(source: Source, node: ast.expr) -> bool:
-    """The `self` of `self.fc(x)`, or the `nn.functional` of `nn.functional.relu(x)`."""
+    """Whether this is no tensor but the `self` of `self.fc(x)`, or the `F` of `F.relu(x)`."""
     imports = (each for each in ast.walk(ast.parse(source.text)) if isinstance(each, ast.alias))
     imported = {(each.asname or each.name).partition(".")[0] for each in imports}
     name = ast.unparse(node)
@@ -245,7 +252,7 @@ def chain(node: ast.expr) -> list[ast.expr]:
 
 
 def written_through(statement: ast.stmt) -> list[ast.expr]:
-    """The `x.data[0]`, `x.data` and `x` of `x.data[0] += 1`, or of `x.data[0].add_(1)`."""
+    """The expressions that a statement writes through, such as `x.data[0]`, `x.data` and `x`."""
     match statement:
         case ast.Assign(targets=targets):
             return [part for target in targets for part in _spine(target)]
@@ -264,7 +271,7 @@ def _spine(node: ast.expr) -> list[ast.expr]:
 
 
 def parameters_of(callee: ast.expr) -> list[str]:
-    """If it is one of PyTorch's layers or their functions, as far as its name tells."""
+    """The callee's parameter names, if it has the name of one of PyTorch's layers or functions."""
     name = ast.unparse(callee).rpartition(".")[2]
     known = getattr(torch.nn, name, None) or getattr(torch.nn.functional, name, None)
     try:

@@ -36,7 +36,7 @@ refused_addresses: list[object] = []
 
 
 def silence(keep: list[int]) -> None:
-    """Rule 1. Point every inherited descriptor at the null device, except those to keep."""
+    """Point every inherited descriptor at the null device, except those to keep (rule 1)."""
     nothing = os.open(os.devnull, os.O_RDWR)
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGALRM, signal.SIGTERM):
@@ -49,7 +49,10 @@ def silence(keep: list[int]) -> None:
 
 
 def isolate(folder: Path, temporary: Path) -> bool:
-    """Leave only `folder` writable. True if the programs that this process starts are held too."""
+    """Cut off the network, and leave only `folder` writable (rules 2 and 3).
+
+    Returns True if it got namespaces, which also confine any program that it starts (rule 4).
+    """
     sys.dont_write_bytecode = True
     tempfile.tempdir = str(temporary)
     os.environ.update(
@@ -64,7 +67,7 @@ def isolate(folder: Path, temporary: Path) -> bool:
     _refuse_in_python(folder)
     if sys.platform != "linux":
         return False
-    with suppress(OSError):  # if memory runs out, a rerun goes before the user's own work
+    with suppress(OSError):  # if memory runs out, Linux should kill a rerun first
         Path("/proc/self/oom_score_adj").write_text("1000")
     has_namespaces = _enter_namespaces(folder)
     _libc("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
@@ -75,7 +78,10 @@ def isolate(folder: Path, temporary: Path) -> bool:
 
 
 def _refuse_in_python(folder: Path) -> None:
-    """Rule 2. A DataLoader's workers pass their tensors through sockets in the temporary folder."""
+    """Make Python's sockets refuse every address outside the folder (rule 2).
+
+    A DataLoader's workers pass their tensors through sockets inside it.
+    """
 
     def guarded(original: Callable[..., Any], position: int) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -99,7 +105,7 @@ def _enter_namespaces(folder: Path) -> bool:
     try:
         try:
             _libc("unshare", _NEW_MOUNTS | _NEW_NETWORK)
-        except PermissionError:  # only root may, unless the users are new too
+        except PermissionError:  # anyone but root needs a new user namespace too
             _libc("unshare", _NEW_USERS | _NEW_MOUNTS | _NEW_NETWORK)
             Path("/proc/self/setgroups").write_text("deny")
             Path("/proc/self/uid_map").write_text(f"{user} {user} 1")

@@ -13,7 +13,7 @@ from fusedlab.autofix.source import Change, Source, diff
 @dataclass(frozen=True)
 class Patch:
     verdict: str
-    changes: list[Change] = field(default_factory=list)  # none unless they were proved or chosen
+    changes: list[Change] = field(default_factory=list)  # empty unless proved or chosen
     choices: list[list[Change]] = field(default_factory=list)  # each includes `changes`
     is_complete: bool = False  # no fault is left
     is_written: bool = False
@@ -29,7 +29,7 @@ class Patch:
 
     @property
     def encoded_diff(self) -> bytes:
-        """Each file's lines in its own encoding, or `patch` would not find them."""
+        """The diff as bytes, with each file's lines in its own encoding, as `patch` needs them."""
         parts = []
         for change in self.changes:
             header, start, hunks = diff(change.old, change.new).partition("\n@@")
@@ -38,7 +38,7 @@ class Patch:
         return b"".join(parts)
 
     def choosing(self, number: int | None) -> "Patch":
-        """What `--choice` asks for."""
+        """The patch for `--choice N`, or this one if no number is given."""
         if number is None:
             return self
         if number > len(self.choices):
@@ -48,7 +48,7 @@ class Patch:
         return Patch(verdict, self.choices[number - 1], is_complete=True)
 
     def applied(self) -> "Patch":
-        """Write all the files or none."""
+        """Write all the changed files or none, and return the patch with a verdict that says so."""
         if not (files := [change for change in self.changes if change.old.cell is None]):
             return self
         try:
@@ -64,7 +64,7 @@ def diff_of(changes: list[Change]) -> str:
 
 
 def _write(changes: list[Change]) -> None:
-    """Each is written beside its file, and they are renamed once all are on the disk."""
+    """Write each new file beside the old one, and rename them once all are on the disk."""
     with ExitStack() as cleanup:
         copies = [_written_beside(change.old, change.new, cleanup) for change in changes]
         for copy, change in zip(copies, changes, strict=True):

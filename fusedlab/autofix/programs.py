@@ -23,12 +23,12 @@ class Program(Protocol):
     is_starting: bool  # a notebook's earlier cells are being replayed
 
     def run(self, edited: Trees) -> object:
-        """It takes the place of `__main__`. Edits stay in force for the rest of the process."""
+        """Run as `__main__`, with these edited sources, which stay for the rest of the process."""
 
 
 @dataclass
 class Script:
-    """`argv[0]` is a path, or with `is_module` a name as for `python -m`."""
+    """A `Program` from a command line. `argv[0]` is a path, or with `is_module` a module's name."""
 
     argv: list[str]
     is_module: bool = False
@@ -36,7 +36,7 @@ class Script:
     is_starting = False
 
     def run(self, edited: Trees) -> None:
-        """Not through `runpy.run_path`, which takes `__main__` away while threads need it."""
+        """Run the script. `runpy.run_path` would take `__main__` away while threads need it."""
         if edited:
             import_edited(edited)
         namespace, sys.argv = new_main_module(), list(self.argv)

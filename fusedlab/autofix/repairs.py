@@ -1,7 +1,10 @@
 """The edits that may repair a stale graph. They are only candidates: `choices.py` runs each.
 
-A rerun that stops at the fault notes which lines made the loss's graph, and what its carriers hold.
-From that and the syntax tree come edits of seven kinds, one for each `Action`.
+1. A rerun that stops at the fault notes a `StaleGraph`: which lines made the loss's graph, and what
+   its carriers hold. A carrier is a variable that brings the old graph into the loss.
+2. From that and the syntax tree come repairs of seven kinds, one for each `Action`.
+3. They are tried in the function that calls backward, and in its nearest callers.
+4. A repair is dropped if one of its edits cannot be made. The rest are listed simplest first.
 """
 
 import ast
@@ -25,9 +28,9 @@ from fusedlab.observe.objects import tensors_in, walk
 from fusedlab.observe.places import Place, SourceLine
 from fusedlab.observe.variables import state_in, user_frames
 
-_LEVELS = 3  # of the calls that lead to the backward
+_LEVELS = 3  # how many of the functions that lead to the backward are edited
 _MOST_CUTS = 24
-# Only among repairs that train alike does this order show.
+# The user sees this order only among repairs that train alike.
 _SIMPLEST_FIRST = [
     *(Action.DETACH, Action.DETACH_EARLIER, Action.RETAIN_GRAPH, Action.FORWARD_AGAIN),
     *(Action.START_AFRESH, Action.STEP_LAST, Action.ONE_BACKWARD),
@@ -48,12 +51,14 @@ class Carried(NamedTuple):
 
 @dataclass
 class StaleGraph:
-    passes: int  # that came before the one that failed
+    """What a rerun knew when it stopped at a stale graph (rule 1)."""
+
+    passes: int  # how many backward passes came before the one that failed
     backward: Place
     earlier_backward: Place | None
-    old: list[Place]  # that made the loss's nodes before the step or the earlier backward
-    new: list[Place]
-    carried: list[list[Carried]]  # for each function, the innermost first
+    old: list[Place]  # the lines that made the loss's nodes before the step or earlier backward
+    new: list[Place]  # the lines that made the rest
+    carried: list[list[Carried]]  # the carriers as each function sees them, the innermost first
 
 
 @dataclass(frozen=True)
@@ -62,11 +67,11 @@ class Repair:
     do: str
     edits: tuple[Edit, ...]
     moves_a_step: bool = False
-    series: object = None  # each of a series does more than the last, so one clean run ends it
+    series: object = None  # repairs that share it do more and more, so the first clean one ends it
 
 
 def stale_graph_of(finding: Finding, trace: Trace, passes: int) -> StaleGraph | None:
-    """Called in the rerun, while the backward that failed is still on the stack."""
+    """Note the stale graph (rule 1). Call it while the backward that failed is on the stack."""
     if not (trace.passes and trace.backward_place):
         return None
     this, moment = trace.passes[0], finding.write_event or 0
@@ -124,7 +129,10 @@ def _detached(name: str, value: Any, item: str = "each") -> str:
 def repairs_for(
     finding: Finding, stale: StaleGraph, made: Sequence[Edit], cells: Sequence[Source]
 ) -> list[Repair]:
-    """`made` are the edits that the run already had. A notebook's `cells` may set a start value."""
+    """The repairs to try, simplest first (rule 4).
+
+    `made` are the edits that the run already had. A notebook's `cells` may set a start value.
+    """
     found: list[Repair | None] = []
     for line, carried in zip(_lines(stale.backward), stale.carried, strict=False):
         if backward := Statement.at(line):
@@ -137,7 +145,7 @@ def repairs_for(
 
 
 def without_retain_graph(stale: StaleGraph) -> list[Edit]:
-    """People add it to get past the first error, and a repair often makes it needless."""
+    """The edits that remove `retain_graph=True`, which a repair often makes needless."""
     edits = []
     for site in filter(None, map(EditSite.at, {stale.backward, stale.earlier_backward})):
         arguments = [*getattr(site.node, "args", ()), *getattr(site.node, "keywords", ())]
@@ -148,7 +156,7 @@ def without_retain_graph(stale: StaleGraph) -> list[Edit]:
 
 
 class _Repairs:
-    """Those in one of the functions that lead to the backward."""
+    """Builds the repairs within one of the functions that lead to the backward (rule 3)."""
 
     def __init__(
         self,
@@ -209,7 +217,7 @@ class _Repairs:
             yield from self._detach_reads(statement)
 
     def _detach_reads(self, maker: Statement) -> Iterator[Repair | None]:
-        """Each use of its result alone, and then all those of one loss."""
+        """Detach a statement's result where it is used: at each use, then at all of one loss's."""
         reads: dict[Action, list[tuple[Statement, ast.expr]]] = {}
         for each in Statement.all_in(self._backward.source):
             in_this_loss = each in (*self._old, *self._new)
@@ -256,7 +264,7 @@ class _Repairs:
                 yield _repair(Action.START_AFRESH, do, edit)
 
     def _reset(self, carried: Carried) -> str | None:
-        """A statement that gives it the value that it started with."""
+        """The code that gives a carrier the value that it started with, if that can be found."""
         owner, _, attribute = carried.name.rpartition(".")
         in_the_graph = _statements([*self._stale.old, *self._stale.new])
         sources = {self._backward.source, *self._cells, *(each.source for each in in_the_graph)}
@@ -277,7 +285,10 @@ class _Repairs:
         return f"{carried.name} = {starts[-1]}" if starts else None
 
     def _lists_filled_beside(self) -> dict[str, str]:
-        """As rewards are beside log-probabilities. Those that only a log reads are left alone."""
+        """The code that clears each list that grows with a carrier, as rewards do with log-probs.
+
+        A list that only a log reads is left alone.
+        """
         backward = Statement.at(self._stale.backward) or self._backward
         start = backward.loops[-1] if backward.loops else backward.function
         before = [
@@ -299,7 +310,7 @@ class _Repairs:
     # Forward again
 
     def _forward_again(self) -> Iterator[Repair | None]:
-        """The statement that made the carrier, and then more and more of those before it."""
+        """Run the statement that made the carrier again, then with more and more before it."""
         use = self._use.beside(self._backward)
         needed = {*self._names} or use.reads
         again: list[Statement] = []
@@ -313,7 +324,10 @@ class _Repairs:
                 yield self._run_again(statements, use)
 
     def _with_start_values(self, statements: list[Statement]) -> list[Statement] | None:
-        """None if one would read what they have overwritten, as `x = 2 * x` does."""
+        """The statements, with those that set their start values, such as `total = 0`.
+
+        None if running them again would read what they have overwritten, as `x = 2 * x` does.
+        """
         overwritten, starts = {name for each in statements for name in each.writes}, []
         for statement in statements:
             for name in statement.reads & overwritten - _loop_variables(statement):
@@ -343,7 +357,7 @@ class _Repairs:
         return _repair(Action.FORWARD_AGAIN, do, edit, *removals, series=self)
 
     def _compute_where_used(self) -> Iterator[Repair | None]:
-        """What `__init__` computed from the weights, once."""
+        """Compute again, where it is used, what `__init__` computed from the weights only once."""
         built = _statements(
             Place.of(each) for each in self._stale.old if each.function == "__init__"
         )
@@ -358,7 +372,7 @@ class _Repairs:
     # Step last, and one backward
 
     def _steps_between(self) -> list[Statement]:
-        """Those between the old forward pass and the backward, with the `zero_grad` after each."""
+        """The steps between the old forward pass and the backward, each with its `zero_grad`."""
         backward, found = self._backward, list[Statement]()
         writer = [each.beside(backward) for each in self._here([self._finding.written_at])]
         is_written = self._finding.kind is not FindingKind.FREED
@@ -469,7 +483,7 @@ def _at_end_of(block: list[Statement], texts: list[str]) -> Edit | None:
 
 
 def _reads(node: ast.AST, names: set[str]) -> Iterator[ast.expr]:
-    """The `h` or `logits[i]` where a name's value goes into a computation."""
+    """The expressions, such as `h` or `logits[i]`, where these names go into a computation."""
     inner: Any = node
     while isinstance(inner, ast.Subscript):
         inner = inner.value
@@ -482,7 +496,7 @@ def _reads(node: ast.AST, names: set[str]) -> Iterator[ast.expr]:
 
 
 def _values_for(name: str, statement: Statement) -> list[str]:
-    """The `0` of `total = 0`, or of `h, total = None, 0`."""
+    """The code that the statement assigns to a name: the `0` of `h, total = None, 0`."""
     node, pairs = statement.node, []
     if isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
         for target in getattr(node, "targets", None) or [node.target]:  # type: ignore[union-attr]
@@ -528,7 +542,7 @@ def _is_a_docstring(statement: Statement) -> bool:
 
 
 def _lines_named(statements: list[Statement]) -> str:
-    """Such as "lines 3, 4 and 7"."""
+    """The statements' lines in words, such as "lines 3, 4 and 7"."""
     *others, last = [str(each).removeprefix("line ") for each in statements] or [""]
     return f"lines {', '.join(others)} and {last}" if others else f"line {last}"
 

@@ -28,18 +28,18 @@ from fusedlab.faults.data import Finding
 from fusedlab.observe.notebook import add_cell
 from fusedlab.observe.tracebacks import summary
 
-SECONDS = 60  # that the earlier cells may take in each rerun
+SECONDS = 60  # how long the earlier cells may take in each rerun
 _DEFINITIONS = (ast.Import, ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Key = tuple[str, int, int, int | None, int | None]  # a statement's file and position
 
 
 @dataclass
 class Replay:
-    """A `Program`. The last source is the explained cell."""
+    """The `Program` that replays a notebook. The last source is the explained cell."""
 
     sources: list[Source]
     left_out: set[Key]
-    names: set[str]  # that the cell needs
+    names: set[str]  # the variables that the cell needs
     modules: dict[str, str]  # by the notebook's name for each, in case no known cell imports it
     flags: int
     corrections: dict[str, Any] | None = None  # until they are known, a run is the check of rule 2
@@ -47,7 +47,10 @@ class Replay:
     is_starting = True
 
     def run(self, edited: Trees) -> tuple[state.State, dict[Key, str]] | None:
-        """The check gives the state before the cell, and each statement's error."""
+        """Replay the cells.
+
+        The check of rule 2 stops before the last, and returns the state and each statement's error.
+        """
         import_edited(edited)
         namespace, sys.argv, errors = new_main_module(), [""], dict[Key, str]()
         namespace |= {name: importlib.import_module(each) for name, each in self.modules.items()}
@@ -73,7 +76,7 @@ class Replay:
             return state.state_of(namespace, self.names), errors
         state.correct(namespace, self.names, self.corrections)
         self.is_starting = False
-        repr(run_statements(cell.body, file, namespace, self.flags))  # it is shown, so compared
+        repr(run_statements(cell.body, file, namespace, self.flags))  # the output is compared
         return None
 
 
@@ -85,14 +88,14 @@ class _NoShell:
 
 
 class _Names(NamedTuple):
-    reads: set[str]  # before it sets them
+    reads: set[str]  # the names that it reads before it sets them
     sets: set[str]
-    reads_later: set[str]  # in its functions, whenever they are called
+    reads_later: set[str]  # the names that its functions read, whenever they are called
     sets_later: set[str]
 
 
 class Replayer:
-    """Make it before the last of the `cells` runs. `last_lines` says where a cell stopped."""
+    """Finds a `Replay`. Make it before the last cell runs. `last_lines` is where cells raised."""
 
     def __init__(self, shell: Any, cells: list[Cell], last_lines: dict[int, int]) -> None:
         *self._earlier, self._cell = cells
@@ -154,7 +157,7 @@ class Replayer:
         )
 
     def _needed(self, with_uses: bool) -> tuple[set[Key], set[str]]:
-        """Rule 1. The statements, and the names that their functions read when they are called."""
+        """The statements to replay (rule 1), and the global names that their functions read."""
         always, known, taken = set[str](), None, set[Key]()
         while always != known:
             known, needed = set(always), set(self._names)
@@ -171,9 +174,9 @@ class Replayer:
         return taken, always
 
     def _through_functions(self, names: _Names) -> _Names:
-        """With the global names that the functions which it may call read and set."""
+        """Add the global names that are read and set by the functions that this code may call."""
         reads, sets = list(names.reads), set(names.sets)
-        for name in reads:  # which grows as we go
+        for name in reads:  # the list grows during the loop
             if called := self._defined.get(name):
                 reads += called.reads_later - {*reads}
                 sets |= called.sets_later
@@ -181,7 +184,7 @@ class Replayer:
 
 
 def _names_in(statements: list[ast.stmt]) -> _Names:
-    """From the bytecode, which has settled which names are global."""
+    """The global names that statements read and set. Their bytecode says which are global."""
     names, flags = _Names(set(), set(), set(), set()), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     for statement in statements:
         try:
@@ -204,14 +207,14 @@ def _names_in(statements: list[ast.stmt]) -> _Names:
 
 
 def _changed_by(statement: ast.stmt) -> set[str]:
-    """The `net` of `net.flag = True`, or the `data` of `data[0] = x`."""
+    """The names whose objects a statement assigns into: the `net` of `net.flag = True`."""
     nodes = [] if isinstance(statement, _DEFINITIONS) else ast.walk(statement)
     targets = (n for n in nodes if isinstance(n, (ast.Attribute, ast.Subscript)))
     return {ast.unparse(whole(n)).partition(".")[0] for n in targets if type(n.ctx) is ast.Store}
 
 
 def _is_a_setting(statement: ast.stmt) -> bool:
-    """Such as `torch.set_default_dtype(...)`, which no name carries."""
+    """Whether it sets global state that no name shows, as `torch.set_default_dtype(...)` does."""
     return isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("torch.set_")
 
 
@@ -220,7 +223,10 @@ def _key(file: str, node: ast.stmt) -> Key:
 
 
 def _is_same(one: Finding, other: Finding) -> bool:
-    """The kernel's finding has no places in the cells that ran before the recording."""
+    """Whether two findings are one fault. A place that either lacks is not compared.
+
+    The kernel's finding has no places in the cells that ran before the recording.
+    """
     pairs = [(getattr(one, at), getattr(other, at)) for at in ("noticed_at", "written_at")]
     return one.kind == other.kind and all(
         (a.file, a.line) == (b.file, b.line) for a, b in pairs if a and b

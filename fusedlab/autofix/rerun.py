@@ -53,7 +53,7 @@ class ForkServer:
         self._imports_ahead = True
 
     def start(self, in_a_new_python: bool) -> None:
-        """Rule 1."""
+        """Start the server and its supervisor, by a fork or in a new Python (rule 1)."""
         if not hasattr(os, "fork"):
             return
         self._connection, theirs = Pipe()
@@ -112,7 +112,7 @@ def fork_server() -> Iterator[ForkServer]:
 
 
 def release_device_memory() -> None:
-    """A rerun is another process, which cannot use what PyTorch's allocator keeps in this one."""
+    """Free the GPU memory that this process has cached, which a rerun could not use."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -126,7 +126,7 @@ class _Request:
 
 
 def _fork(work: Callable[[], object]) -> int:
-    with warnings.catch_warnings(action="ignore"):  # of other threads; the child needs none
+    with warnings.catch_warnings(action="ignore"):  # about threads, which the child does not need
         child = os.fork()
     if child == 0:
         try:
@@ -137,7 +137,7 @@ def _fork(work: Callable[[], object]) -> int:
 
 
 def _supervise(connection: int, watched: int, folder: str) -> None:
-    """Rule 2."""
+    """Fork the server, wait for the command to end, then kill it and clean up (rule 2)."""
     os.setpgid(0, 0)  # out of reach of Ctrl-C, and of a signal to the command's group
     isolate.silence(keep=[connection, watched])
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -171,7 +171,7 @@ class _Server:
             self._answer([])
 
     def _answer(self, imports: list[str]) -> None:
-        """A list of modules starts a server that has them (rule 4), and None ends that server."""
+        """Serve requests. A list of modules forks a server that has them (rule 4); None ends it."""
         for name in imports:
             self._tried.add(name)
             with suppress(Exception):
@@ -216,6 +216,6 @@ class _Server:
 
 
 def _is_installed(module: str) -> bool:
-    """The user's own are imported anew in each rerun, since an edit has to reach them."""
+    """Whether a module may be imported ahead. The user's may not, as edits have to reach them."""
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
     return isinstance(file, str) and os.path.isabs(file) and owner_of(file) is not Owner.USER

@@ -22,13 +22,13 @@ from fusedlab.faults.explain import Explanation
 from fusedlab.observe.places import Place
 
 MAX_RUNS = 300
-SECONDS = 10.0  # of training that a proof covers, beyond the length of the first run
+SECONDS = 10.0  # how much training a proof covers, beyond the length of the first run
 PATIENCE = 60
 Runner = Callable[[Plan], Result]
 
 
 class NoProof(Exception):
-    """Why there is no patch."""
+    """Raised with the reason why no patch can be proved."""
 
 
 def find_patch(
@@ -38,7 +38,10 @@ def find_patch(
     seconds: float,
     cells: Sequence[Source] = (),
 ) -> Patch:
-    """`report` is that of the first run, which took `seconds`. Its stale graph gets the choices."""
+    """Search for a patch for the first run's `report`. That run took `seconds`.
+
+    The choices for a stale graph are also added to its finding in the report.
+    """
     try:
         for finding in report.findings:
             _require_a_repair(finding)
@@ -90,7 +93,7 @@ class _Search:
         return Patch(f"No patch: {reason} {offer}", choices=changes)
 
     def _choices(self, stopped: Result) -> list[tuple[Choice, list[Edit]]]:
-        """Rule 3."""
+        """The choices for a stale graph (rule 3). A fault that a repair uncovers is patched."""
         while stopped.stale_graph:
             try:
                 return ChoiceSearch(self._run, [*self._edits], stopped, self._cells).choices(
@@ -103,7 +106,7 @@ class _Search:
 
     @cached_property
     def _reference(self) -> Result:
-        """Rule 1."""
+        """The reference run, which has to give the same results twice (rule 1)."""
         first = self._run([], snapshots=True)
         if "RuntimeError" in (first.trouble or ""):  # perhaps from a graph that was freed
             self._retains_graphs = True
@@ -126,7 +129,10 @@ class _Search:
         )
 
     def _fix_all(self, repair: list[Edit], result: Result) -> Result:
-        """The run that is clean, or stops at a stale graph. `repair` gets past an earlier one."""
+        """Patch mechanical faults until a run is clean or stops at a stale graph, and return it.
+
+        `repair` has the edits that get these runs past an earlier stale graph.
+        """
         while result.finding and not row_of(result.finding).has_choices:
             edit, result = self._fix(repair, result.finding, result.writer_built_at)
             self._edits.append(edit)
@@ -135,7 +141,7 @@ class _Search:
     def _fix(
         self, repair: list[Edit], finding: Finding, built_at: Place | None
     ) -> tuple[Edit, Result]:
-        """Rule 2. The edit, and its run."""
+        """Find an edit that fixes this finding (rule 2), and return it with its run."""
         _require_a_repair(finding)
         self._fixed.add(_identity(finding))
         expected = None if repair else self._reference.moments
@@ -166,7 +172,7 @@ class _Search:
         )
 
     def _keeps_meaning(self, edit: Edit) -> bool:
-        """Snapshots carry the run past the faults that are left, so all of it can be compared."""
+        """Whether the edit keeps every result. Snapshots get the run past the remaining faults."""
         expected = self._reference.moments
         return self._run([*self._edits, edit], snapshots=True, expected=expected).passed
 
@@ -195,7 +201,7 @@ def _require_a_repair(finding: Finding) -> None:
 
 
 def _add_choices(report: Explanation, found: Finding, choices: list[Choice]) -> None:
-    """The first run may have stopped at another fault, and never have come to this one."""
+    """Put the choices into the report. Add the finding too, if the first run never reached it."""
     stale = [each for each in report.findings if row_of(each).has_choices]
     if not stale:
         report.findings.append(found)
@@ -206,7 +212,7 @@ def _add_choices(report: Explanation, found: Finding, choices: list[Choice]) -> 
 
 
 def _identity(finding: Finding) -> object:
-    """The aliases tell apart two slices that one call saves, as in `cell(h[0], h[1])`."""
+    """A key for one fault. Aliases tell apart two slices in one call, as in `cell(h[0], h[1])`."""
     places = finding.saved_at, finding.written_at, *(alias.place for alias in finding.aliases)
     return finding.node, finding.slot, *map(_route, places)
 

@@ -87,7 +87,7 @@ def insertion(offset: int, text: str) -> Splice:
 
 
 class Edit(NamedTuple):
-    """One change, such as `+=` to `= x +`. All refer to the old text, so they can be combined."""
+    """One change, such as `+=` to `= x +`. Its offsets are in the old text, so edits combine."""
 
     source: Source
     splices: tuple[Splice, ...]
@@ -108,7 +108,7 @@ class Change:
         return replace(self.old, text=text.decode())
 
     def tree(self) -> ast.Module:
-        """The new text at the old positions, so that what a run finds refers to the old text.
+        """Parse the new text, with the old positions, so that findings refer to the old text.
 
         What is wholly new stands far to the right, on the line where it was put in.
         """
@@ -142,14 +142,14 @@ def changes_of(edits: Iterable[Edit]) -> list[Change]:
 
 
 def _sorted_splices(splices: list[Splice]) -> tuple[Splice, ...]:
-    """Without those in lines that another removes."""
+    """Sort the splices, and drop those inside text that another one removes."""
     removals = [each for each in splices if not each.text]
     kept = (each for each in splices if not any(r.start < each.start < r.end for r in removals))
     return tuple(sorted(kept, key=lambda splice: splice[:2]))
 
 
 def diff(old: Source, new: Source) -> str:
-    """As `patch -p0` reads it."""
+    """A unified diff, in the form that `patch -p0` reads."""
     before, after = ([line.decode() for line in each.lines] for each in (old, new))
     if old.encoding == "utf-8-sig":
         before[0], after[0] = f"\ufeff{before[0]}", f"\ufeff{after[0]}"

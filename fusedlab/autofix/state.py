@@ -55,7 +55,7 @@ def corrections(kernel: State, replay: State) -> dict[str, Any] | str:
 
 
 def correct(namespace: dict[str, Any], names: Iterable[str], values: dict[str, Any]) -> None:
-    """A list or dict is changed in place, since others may hold it."""
+    """Give the replay's variables these values. Containers change in place, as others hold them."""
     for found in list(_places(namespace, names)):
         if found.path not in values:
             continue

@@ -22,7 +22,7 @@ class Statement:
 
     @classmethod
     def at(cls, line: SourceLine | None) -> "Statement | None":
-        """None outside the user's own code."""
+        """The statement that a line is in. None outside the user's own code."""
         site = EditSite.at(line) if line and owner_of(line.file) is Owner.USER else None
         if site is None:
             return None
@@ -57,7 +57,7 @@ class Statement:
 
     @property
     def nest(self) -> list["Statement"]:
-        """Itself, and the statements around it in its function."""
+        """This statement, and then those around it within its function."""
         parent = self.parent
         return [self] if not parent or isinstance(parent.node, _SCOPES) else [self, *parent.nest]
 
@@ -85,7 +85,7 @@ class Statement:
 
     @property
     def call(self) -> tuple[str, str]:
-        """The ("opt", "step") of `opt.step()`."""
+        """The owner and method that the statement calls: ("opt", "step") for `opt.step()`."""
         match self.node:
             case ast.Expr(ast.Call(func=ast.Attribute(owner, name))):
                 return ast.unparse(owner), name
@@ -129,7 +129,7 @@ class Statement:
     # Edits. Each gives None for a statement that shares a line with another.
 
     def text(self, edits: Iterable[Edit] = ()) -> str:
-        """Without its indent, and with those of the edits that lie inside it."""
+        """The statement's code without its indent, after those of the edits that lie inside it."""
         start, end = self._lines
         inside = [
             Splice(each.start - start, each.end - start, each.text)

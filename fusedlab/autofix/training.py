@@ -27,15 +27,15 @@ from fusedlab.observe.places import Locator, Place, SourceLine
 from fusedlab.observe.syntax import nodes_at
 from fusedlab.observe.variables import state_in, user_frames, variables_of
 
-Term = tuple[str, ...]  # its code, and that of its callers
+Term = tuple[str, ...]  # a loss term's code, and that of its callers
 _SUMS = ("Add", "Sub", "Stack", "Cat")
 _SCALINGS = ("Mul", "Div", "Neg", "Rsub", "Sum", "Mean", "Squeeze", "Unsqueeze", "View")
 UNNAMED = "other tensors"
 
 
 class Parameter(NamedTuple):
-    network: str  # the program's variable
-    path: str  # in that network
+    network: str  # the variable that holds the network
+    path: str  # the parameter's name in that network
 
     @property
     def parts(self) -> list[str]:
@@ -55,14 +55,14 @@ class Gradient(NamedTuple):
 
 @dataclass
 class Training:
-    gradients: list[Gradient] = field(default_factory=list)  # that count, by rule 3
-    losses: list[list[Sketch]] = field(default_factory=list)  # of each backward pass
+    gradients: list[Gradient] = field(default_factory=list)  # only those that count (rule 3)
+    losses: list[list[Sketch]] = field(default_factory=list)  # one list for each backward pass
     labels: dict[Term, str] = field(default_factory=dict)
 
 
 class _Origin(NamedTuple):
     place: Place | None
-    backward: int  # how many came before the node
+    backward: int  # how many backward passes came before the node
     read: dict[int, int | None]  # the checksum of each leaf that it uses, by id
 
 
@@ -71,8 +71,8 @@ class _Leaf:
     tensor: Tensor
     name: Parameter
     checksum: int | None
-    had_gradient: bool = False  # after the last backward; two terms may cancel
-    waiting: list[Gradient] = field(default_factory=list)  # for a step
+    had_gradient: bool = False  # `.grad` was not zero after the last backward; terms may cancel
+    waiting: list[Gradient] = field(default_factory=list)  # gradients that await a step
 
 
 class TrainingObserver(Observer):
@@ -101,7 +101,8 @@ class TrainingObserver(Observer):
             return
         for each in self._leaves.values() if call.kind == "backward" else ():
             each.had_gradient = _has_gradient(each)
-        tensors = [*tensors_in(result), *map(base_of, call.tensors[:1])]  # the last may be written
+        # An in-place call writes to its first argument, and the new node goes on that one's base.
+        tensors = [*tensors_in(result), *map(base_of, call.tensors[:1])]
         place = None
         for node in graph.unvisited(graph.nodes_of(tensors), self._mark):
             leaves = graph.leaves_among(each for each, _ in node.next_functions)
@@ -124,7 +125,10 @@ class TrainingObserver(Observer):
         self._note_steps({id(each) for group in optimizer.param_groups for each in group["params"]})
 
     def _note_steps(self, stepped: Container[int] = ()) -> None:
-        """Rule 3. A change with no optimizer is a step by hand, which may have cleared `.grad`."""
+        """Count the waiting gradients of each parameter that has had a step (rule 3).
+
+        A change with no optimizer is a step by hand, which may have cleared `.grad` already.
+        """
         for key, leaf in self._leaves.items():
             before, leaf.checksum = leaf.checksum, checksum_of(leaf.tensor)
             is_cleared = leaf.tensor.grad is None or (leaf.had_gradient and not _has_gradient(leaf))
@@ -137,7 +141,7 @@ class TrainingObserver(Observer):
                 leaf.waiting = []
 
     def _measure(self, call: Call) -> None:
-        """Rule 2."""
+        """Run a backward for each term of the loss, and note each gradient's norm (rule 2)."""
         roots, root_gradients, _, _, inputs = call.args[:5]
         number = len(self._training.losses)
         self._training.losses.append(list(map(sketch_of, tensors_in(roots))))
@@ -166,7 +170,7 @@ class TrainingObserver(Observer):
     def _terms_of(
         self, roots: Iterable[GradientEdge], last_run: int
     ) -> Iterator[tuple[GradientEdge, tuple[Term, bool]]]:
-        """Rule 1. Each with whether it is older than that backward pass."""
+        """Split a loss into terms (rule 1), and say of each if it predates the pass `last_run`."""
         waiting, seen = list(roots)[::-1], set()
         module = self._module_of(waiting[0].node)
         while waiting:
@@ -188,7 +192,7 @@ class TrainingObserver(Observer):
         return node.metadata.get(self._mark) or _Origin(None, 0, {})
 
     def _module_of(self, node: Node) -> str | None:
-        """A sum inside a layer, such as a residual one, is no sum of losses."""
+        """The module that made a node. A residual sum inside a layer is no sum of losses."""
         place = self._origin(node).place
         return place.module if place else None
 
@@ -217,7 +221,7 @@ class TrainingObserver(Observer):
         return target, ast.unparse(nodes[0]).replace(".detach()", "")
 
     def _name(self, leaf: Tensor) -> Parameter:
-        """From the outermost frame that has one, and there from the smallest network."""
+        """Name a parameter after the smallest network that has it, trying outer frames first."""
         for frame in [] if id(leaf) in self._names else list(user_frames())[::-1]:
             found = (
                 each
@@ -245,10 +249,13 @@ def _outside_modules(value: object) -> Iterable[tuple[object, Any]]:
 
 
 def _around(tree: ast.AST, span: tuple[int, int, int, int]) -> list[ast.AST]:
-    """The innermost first. In an edited tree, a node's place need not be inside its parent's."""
+    """The syntax nodes around a span, the innermost first.
+
+    All nodes are searched, since in an edited tree a node's place need not be inside its parent's.
+    """
     nodes: list[Any] = [(node, ()) for node in ast.iter_child_nodes(tree)]
     innermost: list[ast.AST] = []
-    for node, parents in nodes:  # which grows as we go, breadth first
+    for node, parents in nodes:  # the list grows during the loop: a breadth-first search
         nodes += ((child, (node, *parents)) for child in ast.iter_child_nodes(node))
         if isinstance(node, (ast.expr, ast.stmt)):
             start, end = (node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)
@@ -267,7 +274,7 @@ def _gradients(outputs: Any, inputs: list[Any], weights: Any) -> tuple[Any, ...]
 
 
 def _weights(roots: Any, root_gradients: Any, terms: list[GradientEdge]) -> list[Tensor | None]:
-    """What the loss multiplies each term by. Not what reaches one term through another."""
+    """The factor of each term in the loss, without what reaches one term through another."""
     totals = dict(zip(terms, _gradients(roots, terms, root_gradients), strict=True))
     reached = {edge: total for edge, total in totals.items() if total is not None}
     again = _gradients(list(reached), list(reached), list(reached.values()))
@@ -284,7 +291,7 @@ def _inputs(node: Node) -> list[GradientEdge]:
 
 
 def _is_a_sum(node: Node) -> bool:
-    """`new - old` on two whole tensors is one quantity, and `a - 0.01 * b` is two terms."""
+    """Whether the node adds terms. `a - 0.01 * b` does; `new - old` on whole tensors does not."""
     if _op(node) == "Sub" and node._input_metadata[0].shape:
         inputs = _inputs(node)
         return len(inputs) > 1 and any(_op(each.node) in ("Add", "Mul", "Neg") for each in inputs)

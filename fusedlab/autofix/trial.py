@@ -38,17 +38,24 @@ _BUILT_AT = "fusedlab_built_at"  # an attribute, so that a deep copy of the modu
 
 @dataclass(frozen=True)
 class Plan:
-    """A rerun ends with the program, at its first fault, or at the first of these limits."""
+    """What a rerun does, and when it ends.
+
+    It ends with the program, at its first fault, or at the first limit that it reaches. With
+    `expected`, it ends where it differs from those moments or where they end, and `seconds`,
+    `steps` and `passes` do not apply.
+    """
 
     changes: list[Change]
-    patience: int  # the seconds that it may go without a backward
-    seconds: float  # it ends at the first backward after this time,
-    steps: int | None = None  # or after so many optimizer steps, if it takes any,
-    passes: int | None = None  # or after so many backward passes
-    expected: list[Moment] | None = None  # or instead where it differs from these, or they end
-    snapshots: bool = False  # if so, no saved tensor can be overwritten, and no fault is looked for
-    retains_graphs: bool = False  # with snapshots: nor can a graph be freed
-    is_observed: bool = True
+    patience: int  # it is killed after so many seconds with no backward pass
+    seconds: float  # a limit on its time, counted from its first backward pass
+    steps: int | None = (
+        None  # a limit on optimizer steps; from the first step, it replaces `seconds`
+    )
+    passes: int | None = None  # a limit on backward passes
+    expected: list[Moment] | None = None  # the reference run's moments, to compare with
+    snapshots: bool = False  # backward gets copies of the saved tensors, and no fault is sought
+    retains_graphs: bool = False  # with `snapshots`: every backward keeps its graph
+    is_observed: bool = True  # if not, the program just runs, and the result has its `value`
     known_terms: frozenset[Term] | None = None  # if given, it measures what each loss term trains
 
 
@@ -61,8 +68,8 @@ class Result:
     stale_graph: StaleGraph | None = None
     training: Training | None = None
     trouble: str | None = None  # why the run says nothing, such as an error of its own
-    passes: int = 0  # of backward, without those of a notebook's earlier cells
-    value: Any = None  # of a run that is not observed
+    passes: int = 0  # how many backward passes ran, without those of a notebook's earlier cells
+    value: Any = None  # what the program returned, if the run was not observed
 
     @property
     def passed(self) -> bool:
@@ -76,7 +83,7 @@ class Result:
 
 
 class Trial:
-    """It changes the process for good, and ends it through `leave`."""
+    """Runs a program as its `Plan` says. It changes the process for good, and exits by `leave`."""
 
     def __init__(self, program: Program, plan: Plan, leave: Callable[[Result], NoReturn]) -> None:
         self._program, self._plan, self._leave = program, plan, leave
@@ -199,14 +206,14 @@ def _call_site(place: Place | None) -> object:
 
 
 def _variables() -> list[Tensor]:
-    """One for each variable that holds a tensor, so it is no matter which names share one."""
+    """The tensors in the program's variables, once for each variable even if names share one."""
     scopes = [vars(sys.modules["__main__"]), *map(variables_of, user_frames())]
     values = {name: each for scope in scopes for name, each in scope.items() if name[0] != "_"}
     return [tensor for value in values.values() for tensor in tensors_inside(value)]
 
 
 def _make_repeatable() -> None:
-    """The program's own seeds and settings come later, and win."""
+    """Fix the seeds, and ask for deterministic kernels. The program's own settings still win."""
     random.seed(0)
     numpy.random.seed(0)
     numpy.random.bit_generator.randbits = random.Random(0).getrandbits  # type: ignore[attr-defined]
