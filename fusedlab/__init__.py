@@ -1,5 +1,14 @@
 """Learn, debug and fuse in-place operations in PyTorch autograd.
 
+Start with one of these. `help()` on each has an example.
+
+    explain(step)          name the lines behind an in-place error, or a silently wrong gradient
+    measure(step)          show what holds the memory of a training step
+    find_leaks(train)      find what grows from step to step in a training loop
+    with lean():           use less activation memory in the forward pass under it
+    fuse(model, example)   make a model's activations and dropouts save less
+    nn.ActDropout          an activation and a dropout as one layer, which can work in place
+
 A tool is imported when it is first used.
 """
 

@@ -15,7 +15,9 @@ class ActDropout(nn.Module):
     A call returns a tensor like its input. In evaluation mode it applies the activation alone.
 
     Args:
-        activation: A name such as "leaky_relu", or a module such as `nn.LeakyReLU(0.2)`.
+        activation: One of "identity", "relu", "relu6", "hardtanh", "leaky_relu", "elu", "selu",
+            "sigmoid", "tanh", "gelu", "gelu_tanh", "silu" and "hardswish". Or PyTorch's module for
+            one of them, such as `nn.LeakyReLU(0.2)`.
         p: The probability that an element is dropped.
         inplace: Overwrite the input and return it.
         channelwise: Drop whole channels of an (N, C, ...) input, as `nn.Dropout2d` does.

@@ -1,12 +1,14 @@
 """The examples that `help()` shows run, and print what they say."""
 
 import doctest
+import re
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 import fusedlab
+from fusedlab.ops.activations import ACTIVATIONS
 
 PACKAGE = Path(fusedlab.__file__).parent
 MODULES = [
@@ -23,3 +25,8 @@ def test_the_examples_in_a_modules_docstrings(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, tried = doctest.testmod(import_module(name.removesuffix(".__init__")))
     assert (failed, tried > 0) == (0, True)
+
+
+def test_act_dropouts_docstring_lists_every_activation():
+    entry = re.search(r"activation: (.*?)\n +p: ", fusedlab.nn.ActDropout.__doc__, re.DOTALL)[1]
+    assert re.findall(r'"(\w+)"', entry) == list(ACTIVATIONS)

@@ -32,7 +32,7 @@ def unwritable_view(view: Tensor) -> str | None:
 
 
 def is_exporting() -> bool:
-    """In PyTorch 2.11, the public function is true under `torch.compile` as well."""
+    """Whether `torch.export` is tracing. PyTorch 2.11's public check is true under compile too."""
     flag = getattr(torch.compiler, "_is_exporting_flag", None)
     return torch.compiler.is_exporting() if flag is None else flag
 

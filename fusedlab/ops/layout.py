@@ -36,6 +36,7 @@ def memory_order(x: Tensor) -> Order:
 
 
 def to_order(x: Tensor, order: Order) -> Tensor:
+    """Permute x's dimensions into this order. `from_order` undoes it."""
     return x if order is None else x.permute(order)
 
 
@@ -50,7 +51,7 @@ def channel_strides(shape: Sequence[int], order: Order) -> list[int]:
 
 
 def channel_count(shape: Sequence[int], channels: Sequence[int]) -> int:
-    """N * C, from the strides above."""
+    """The number of channels in all samples, N * C, from the result of `channel_strides`."""
     return math.prod([size for size, stride in zip(shape, channels, strict=True) if stride])
 
 
@@ -69,7 +70,10 @@ def runs(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[tuple[int, i
 
 
 def may_overlap_itself(x: Tensor) -> bool:
-    """False if each stride is larger than the farthest offset that the smaller strides reach."""
+    """Whether two elements of x may lie at one address, as after `expand`.
+
+    They cannot if each stride is larger than the farthest offset that the smaller strides reach.
+    """
     order = memory_order(x)
     reach = 0
     for dim in reversed(order or ()):

@@ -73,7 +73,7 @@ class DataFlow(NamedTuple):
 
 
 def find_candidates(model: nn.Module) -> dict[nn.Module, Candidate]:
-    """Each is keyed by its module, or by its `layer` if it has one."""
+    """The model's activations and dropouts, each keyed by its `layer`, or else by its module."""
     candidates: dict[nn.Module, Candidate] = {}
     inside_fused: set[nn.Module] = set()
     for name, module in model.named_modules():
@@ -108,7 +108,7 @@ def is_sequential(module: nn.Module) -> bool:
 
 
 def flow_from_order(model: nn.Module, candidates: dict[nn.Module, Candidate]) -> DataFlow:
-    """In an nn.Sequential, each module feeds the next one."""
+    """Find the pairs of an nn.Sequential from its order, as each module feeds the next."""
     steps = list(_steps(model))
     neighbours = [(candidates.get(a), candidates.get(b)) for a, b in pairwise(steps)]
     # A layer's function feeds the layer's own dropout, and not what follows the layer.

@@ -16,14 +16,17 @@ from fusedlab.ops.spec import DTYPES, make_spec
 
 
 def dropout(module: Any, input: Tensor) -> Tensor:
-    """Saves one bit an element, where PyTorch saves a byte or a whole float."""
+    """A dropout's forward that saves one bit an element, where PyTorch saves a byte or a float."""
     if module.training and 0 < module.p < 1 and _suits_kernel(input, module.inplace):
         return act_dropout(input, "identity", module.p, inplace=module.inplace)
     return nn.Dropout.forward(module, input)
 
 
 def activation(module: Any, is_overwritten: bool, input: Tensor) -> Tensor:
-    """Saves one bit an element if it can. `is_overwritten`: an in-place dropout follows."""
+    """An activation's forward that saves one bit an element if it can.
+
+    `is_overwritten` says that an in-place dropout follows.
+    """
     stock, inplace = type(module).forward, getattr(module, "inplace", False)
     # A trace is checked with gradients off, and must record the same ops then.
     if not (torch.jit.is_tracing() or (torch.is_grad_enabled() and input.requires_grad)):
@@ -41,7 +44,7 @@ def needs_one_bit(activation: nn.Module) -> bool:
 
 
 def _suits_kernel(x: Tensor, inplace: bool) -> bool:
-    """Any other input goes to PyTorch's own op, which gives the usual result or error."""
+    """Whether our kernel takes x. If not, PyTorch's own op gives the usual result or error."""
     if not (isinstance(x, Tensor) and is_dense(x) and x.dtype in DTYPES):
         return False
     if hasattr(x, "__tensor_flatten__"):  # a subclass that wraps other tensors, such as DTensor

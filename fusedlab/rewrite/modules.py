@@ -1,4 +1,4 @@
-"""Classes that pickled models name, so they must not move. Only unpickling creates one.
+"""Classes that exist only so that old pickles of fused models open. They must not move.
 
 In such a model, the activation module also applies the dropout, and the dropout module is a no-op.
 """

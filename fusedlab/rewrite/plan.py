@@ -110,7 +110,7 @@ def _saved_by_stock(candidate: Candidate, call: ModuleCall) -> int:
 
 
 def _saves_output(activation: Candidate) -> bool:
-    """Run it to find out, since that depends on the activation, `inplace` and the release."""
+    """Whether the activation saves its output. Only running it can tell, in every release."""
     module = activation.module
     with torch.inference_mode(False), torch.enable_grad():
         output = type(module).forward(module, torch.ones(1, requires_grad=True).clone())

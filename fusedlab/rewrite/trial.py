@@ -57,7 +57,7 @@ def _run(
 
 @dataclass
 class _Arguments:
-    """The arguments are restored too, as a model may add to a cache or a list among them."""
+    """Holds the example for the snapshot, as a model may add to a cache or a list in it."""
 
     args: Any
     kwargs: Any

@@ -63,7 +63,7 @@ def _rows(w0: Vector, w1: Vector, w2: Vector, w3: Vector) -> Iterator[Vector]:
 
 
 def _two_of_each(a: Vector, b: Vector, two: tuple[int, int]) -> Vector:
-    """Of each four lanes, these two of a's and then of b's. That is one instruction."""
+    """From each four lanes, pick these two of a's and then of b's. That is one instruction."""
     picks = [*two, *(_COUNTERS + lane for lane in two)]
     return a.shuffle(b, [start + pick for start in range(0, _COUNTERS, 4) for pick in picks])
 

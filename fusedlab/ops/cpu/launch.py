@@ -108,7 +108,7 @@ def _channel_draws(shape: torch.Size, channels: list[int], seed: int) -> np.ndar
 
 
 def _ask_for_huge_pages(target: Tensor) -> None:
-    """As NumPy does for large arrays. It changes no value, and Linux may ignore it."""
+    """Ask Linux for huge pages, as NumPy does. It changes no value, and may be ignored."""
     if hasattr(mmap, "MADV_HUGEPAGE") and target.is_contiguous():
         lead = -target.data_ptr() % mmap.PAGESIZE
         start, length = ctypes.c_void_p(target.data_ptr() + lead), target.nbytes - lead

@@ -78,7 +78,7 @@ def _operand(x: Tensor, width: int) -> tuple[Tensor, Indexing]:
 
 @functools.lru_cache(maxsize=256)
 def _indexing(shape: tuple[int, ...], strides: tuple[int, ...], width: int) -> Indexing:
-    """The flag becomes a constant, so that only one of a kernel's two forms is compiled."""
+    """`indexing_for` with its flag as a constant, so only one form of a kernel is compiled."""
     by_rows, *numbers = indexing_for(shape, strides, width)
     return triton.language.constexpr(by_rows), *numbers
 
