@@ -41,7 +41,8 @@ def refresh(path: Path, is_draft: bool = False) -> str:
     client.on_notebook_start = None if is_draft else check_timings
     client.execute(cwd=ROOT)
     if failures := notebook.cells.pop().outputs:
-        return "".join(output.text for output in failures).strip()
+        lines = "".join(output.text for output in failures).splitlines()
+        return "; ".join(sorted(set(lines)))
     notebook.metadata = nbformat.from_dict(_METADATA)
     for cell in notebook.cells:
         for data in (output.get("data", {}) for output in cell.get("outputs", ())):

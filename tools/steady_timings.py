@@ -29,9 +29,13 @@ def with_load(take: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def steady(timer: Callable[..., Any], times_of: Callable[[Any], Any]) -> Callable[..., Any]:
+    refusal: list[str] = []
+
     @functools.wraps(timer)
     def repeated(*args: Any, **kwargs: Any) -> Any:
         counted: list[Any] = []
+        if refusal:  # the lesson is lost, so spend no more time on it
+            raise RuntimeError(refusal[0])
         for _ in range(TRIES):
             result, load = with_load(lambda: timer(*args, **kwargs))
             if load > MAX_OTHER_CORES:
@@ -41,10 +45,11 @@ def steady(timer: Callable[..., Any], times_of: Callable[[Any], Any]) -> Callabl
                 if all(max(pair) <= MAX_RATIO * min(pair) for pair in pairs):
                     return result
             counted.append(result)
-        raise RuntimeError(
+        refusal.append(
             f"noisy timings: {TRIES - len(counted)} of {TRIES} tries ran beside other programs, "
             f"and no two of the rest agree within {MAX_RATIO - 1:.0%}"
         )
+        raise RuntimeError(refusal[0])
 
     return repeated
 

@@ -86,7 +86,8 @@ def small_measure(names: Names) -> Review:
 
 def _allocations(chance: random.Random) -> list[int]:
     """Sizes that come and go in any order. A free is negative."""
-    events, live = [], []
+    events: list[int] = []
+    live: list[int] = []
     for _ in range(12):
         if live and chance.random() < 0.45:
             events.append(-live.pop(chance.randrange(len(live))))
