@@ -146,7 +146,7 @@ def test_reads_well_with_no_kernel(name):
     assert not re.search(r"VBox|widget-view|widget-state|ipykernel_\d|/tmp/|/home/|site-pack", text)
     assert str(FOLDER.parent) not in text
     for cell in notebook.cells:
-        if re.search(r"@lab\.(panel|experiment|stepper|case|predict|guess)", cell.source):
+        if re.search(r"^@lab\.(panel|experiment|stepper|case|predict|guess)", cell.source, re.M):
             data = cell.outputs[0].data
             assert data["image/png"]
             assert re.match("[✓✗•] ", data["text/plain"])
