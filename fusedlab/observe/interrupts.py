@@ -136,8 +136,12 @@ class _Guard(Generic[T]):
         self._outer(signal.SIGINT, None)
 
     def _stand_down(self) -> None:
-        if self._outer and signal.getsignal(signal.SIGINT) == self._handle:
+        if self._outer and (handler := signal.getsignal(signal.SIGINT)) == self._handle:
             signal.signal(signal.SIGINT, self._outer)
+        elif self._outer:  # as with generators, a block that began later may end later
+            while isinstance(guard := getattr(handler, "__self__", None), _Guard):
+                if (handler := guard._outer) == self._handle:
+                    guard._outer = self._outer
         if self in _waiting:
             _waiting.remove(self)
             self._is_due = True

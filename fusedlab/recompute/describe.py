@@ -32,6 +32,7 @@ class Private(NamedTuple):
 
     nbytes: int
     make: Callable[[], Tensor]
+    requires_grad: bool = False
 
 
 class _NotRecomputable(Exception):
@@ -54,6 +55,7 @@ class TrackedCall:
     unwatched: list[tuple[StorageState, Tensor]] = field(default_factory=list)
     saved: list[tuple[Tensor, FreeableTensor]] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # (argument, saved copy)
+    is_for_budget: bool = False  # so are the steps from here on, which may have any source
 
     def is_input(self, tensor: Tensor) -> bool:
         """An argument that the call has written is its output."""
@@ -67,7 +69,7 @@ class TrackedCall:
         if self.name == "prelu" and autocast_dtype(result.device.type):
             return  # it may have read an older weight, from autocast's cache
         if self.kwargs.get("out") is None and (not writes or result is self.tensors[0]):
-            self._describe(state, result, self.func, self.args, self.kwargs, writes)
+            self.describe(state, result, self.func, self.args, self.kwargs, writes)
 
     def describe_norm(self, state: StorageState, result: Tensor) -> None:
         """Its running statistics must change only once."""
@@ -80,8 +82,8 @@ class TrackedCall:
                 (mean, _), (inverse_std, _) = self.saved[-2:]
                 factors = layers.norm_factors(mean, inverse_std, weight, bias)
                 private = Private(factors.nbytes, lambda: factors)
-                return self._describe(state, result, layers.normalized, (x, private))
-        return self._describe(state, result, self.func, (), named)
+                return self.describe(state, result, layers.normalized, (x, private))
+        return self.describe(state, result, self.func, (), named)
 
     def describe_pooling(self, state: StorageState, result: Tensor, indices: Tensor) -> None:
         """A narrow copy of the indices gives both them and the result."""
@@ -89,14 +91,14 @@ class TrackedCall:
         dtype = layers.pooling_index_dtype(x, dims)
         narrow = Private(indices.numel() * dtype.itemsize, lambda: indices.to(dtype))
         widening = (narrow, indices.stride(), indices.dtype)
-        self._describe(self.known[id(indices)], indices, convert, widening)
+        self.describe(self.known[id(indices)], indices, convert, widening)
         picking = (x, indices, dims, result.shape, result.stride(), result.dtype)
-        self._describe(state, result, layers.pooled, picking)
+        self.describe(state, result, layers.pooled, picking)
 
     def describe_mask(self, mask: Tensor) -> None:
         bits = Private(-(-mask.numel() // 8), lambda: layers.mask_as_bits(mask))
         kept = Private(mask.itemsize, mask.amax)
-        self._describe(self.known[id(mask)], mask, layers.mask_from_bits, (bits, kept))
+        self.describe(self.known[id(mask)], mask, layers.mask_from_bits, (bits, kept))
 
     def describe_dropped(
         self, state: StorageState, result: Tensor, x: Tensor, mask: Tensor, writes: bool
@@ -107,15 +109,15 @@ class TrackedCall:
             if scale is None:
                 return
         if writes:
-            self._describe(state, result, layers.drop_in_place, (x, mask), writes=True)
+            self.describe(state, result, layers.drop_in_place, (x, mask), writes=True)
         else:
-            self._describe(state, result, layers.drop, (x, mask, scale, result.stride()))
+            self.describe(state, result, layers.drop, (x, mask, scale, result.stride()))
 
     def describe_copy(self, state: StorageState, copy: Tensor, original: Tensor) -> None:
         if _is_exact_copy(copy, original):
-            self._describe(state, copy, identity, (original,), writes=True)
+            self.describe(state, copy, identity, (original,), writes=True)
         elif copy.shape == original.shape and copy.storage_offset() == 0:
-            self._describe(state, copy, convert, (original, copy.stride(), copy.dtype))
+            self.describe(state, copy, convert, (original, copy.stride(), copy.dtype))
 
     def describe_original(self, original: Tensor, copy: Tensor, of_copy: StorageState) -> None:
         """The copy is saved, which the original may never be. It serves if it lost nothing."""
@@ -130,7 +132,7 @@ class TrackedCall:
             del self.known[id(copy)]
             self.known[id(original)] = state
 
-    def _describe(
+    def describe(
         self,
         state: StorageState,
         result: Tensor,
@@ -139,6 +141,8 @@ class TrackedCall:
         kwargs: dict[str, Any] | None = None,
         writes: bool = False,
     ) -> None:
+        if state.step:
+            return
         sources = _Sources(self, result, writes)
         try:
             args = sources.replace_tensors(args)
@@ -146,8 +150,10 @@ class TrackedCall:
         except _NotRecomputable:
             return
         named = dict(zip(kwargs or (), values, strict=True))
-        state.step = RecomputeStep(func, args, named, Settings.now(result.device.type), writes)
-        state.sources, state.length = sources.found, sources.length + 1
+        settings = Settings.now(result.device.type)
+        state.step = RecomputeStep(func, args, named, settings, writes, None, self.is_for_budget)
+        state.sources = sources.found
+        state.length = 0 if self.is_for_budget else sources.length + 1
 
 
 class _Sources:
@@ -166,7 +172,7 @@ class _Sources:
             elif isinstance(item, Tensor):
                 replaced.append(self._placeholder(item, may_copy))
             elif type(item) is Private:
-                replaced.append(self._private(item, False))
+                replaced.append(self._private(item))
             elif isinstance(item, (list, tuple)):  # the small parts of a join add up
                 parts = self.replace_tensors(item, may_copy=False)
                 replaced.append(parts if isinstance(item, list) else tuple(parts))  # as in an index
@@ -178,27 +184,29 @@ class _Sources:
         if tensor.device != self._result.device and tensor.dim():
             raise _NotRecomputable
         if may_copy and self._is_small(tensor):
-            copy = Private(span_of(tensor) * tensor.itemsize, lambda: exact_copy(tensor))
-            return self._private(copy, tensor.requires_grad)
+            nbytes = span_of(tensor) * tensor.itemsize
+            return self._private(Private(nbytes, lambda: exact_copy(tensor), tensor.requires_grad))
         if (state := self._call.known.get(id(tensor))) is None:
             raise _NotRecomputable
         if not state.users:
             self.length = max(self.length, state.length)
-        if self.length >= MAX_STEPS:
+        if (self.length >= MAX_STEPS or state.is_outside) and not self._call.is_for_budget:
             raise _NotRecomputable
         self.found.append(state)
         return Placeholder(len(self.found) - 1, view_of(tensor), tensor.requires_grad)
 
-    def _private(self, private: Private, requires_grad: bool) -> Placeholder:
+    def _private(self, private: Private) -> Placeholder:
         if self._call.is_forecast:
             self.found.append(torch.empty(private.nbytes, dtype=torch.uint8, device="meta"))
         else:
             self.found.append(private.make())
-        return Placeholder(len(self.found) - 1, None, requires_grad)
+        return Placeholder(len(self.found) - 1, None, private.requires_grad)
 
     def _is_small(self, tensor: Tensor) -> bool:
         if self._writes and tensor.untyped_storage() is self._result.untyped_storage():
             return False  # it is too late for a copy
+        if self._call.is_for_budget and tensor.dim() > 1 and id(tensor) in self._call.known:
+            return False  # as a small layer's weight, which takes no memory as it is
         return span_of(tensor) * SMALL <= self._result.numel()
 
 

@@ -1,11 +1,14 @@
 """The private PyTorch APIs that only `lean` needs."""
 
 from collections.abc import Callable
+from functools import partial
+from itertools import product
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from fusedlab.observe import internals
 
@@ -38,6 +41,30 @@ def libraries_enabled() -> tuple[bool, bool]:
     return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()
 
 
+def kernel_choices() -> dict[Callable[[Any], object], Any]:
+    """What picks the kernel of a matmul, a convolution or attention: each setter, and its value."""
+    return {change: read() for read, change in _KERNEL_SWITCHES}
+
+
+def _switch(name: str, setter: str | None = None) -> tuple[Any, Any]:
+    return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{setter or name}")
+
+
+_KERNEL_SWITCHES = [
+    *(
+        _switch(f"{kernel}_sdp_enabled", f"sdp_use_{kernel}")
+        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+    ),
+    *map(_switch, ("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "nnpack_enabled")),
+    *map(_switch, ("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic")),
+    _switch("cublas_allow_fp16_accumulation"),
+    *(
+        (partial(_C._get_fp32_precision_getter, *key), partial(_C._set_fp32_precision_setter, *key))
+        for key in product(("cuda", "mkldnn"), ("matmul", "conv"))
+    ),
+]
+
+
 def dropout_probability(node: Any) -> float:
     """Of a NativeDropoutBackward0."""
     return node._saved_p
@@ -55,6 +82,11 @@ def may_be_in_checkpoint() -> bool:
         or _C._current_graph_task_id() != -1
         or _C._is_tracing()
     )
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return _C._autograd._get_current_graph_task_keep_graph()
 
 
 def body_of(function: Any) -> Callable[..., Any]:

@@ -5,62 +5,107 @@
 3. `describe.py` writes a cheap call down as a step (`steps.py`).
 4. `planner.py` frees a saved tensor once steps lead to it from tensors that are held anyway.
 5. When backward asks for that tensor, `saved.py` runs those steps.
+
+With a budget, `budget_tracker.py` writes down costly calls too (`costly.py`), and `budget.py` picks
+more tensors to free. Cross-entropy has a way of its own to use less memory, in `loss.py`.
 """
 
+import inspect
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
 import torch
 
 from fusedlab.observe import internals, interrupts, saved_hooks
 from fusedlab.observe.calls import RecomputeMode, needs_plain_saves
+from fusedlab.observe.internals import F
 from fusedlab.observe.objects import tensors_in
 from fusedlab.observe.patches import for_every_mode
+from fusedlab.recompute.budget_tracker import BudgetTracker
 from fusedlab.recompute.internals import body_of
+from fusedlab.recompute.loss import chunked_cross_entropy, loss_arguments
 from fusedlab.recompute.report import LeanReport
 from fusedlab.recompute.rules import CallKind, classify
+from fusedlab.recompute.sizes import parse_size
 from fusedlab.recompute.tracker import Tracker
 
 
-def lean() -> AbstractContextManager[LeanReport]:
+def lean(budget: int | str | None = None) -> "LeanContext":
     """Use less activation memory, with the same outputs, gradients and random numbers.
 
-    Put it around the forward pass, like autocast. It frees each saved tensor that cheap calls can
-    recompute from tensors that are held anyway. Backward may run inside or outside the block.
+    Put it around the forward pass, like autocast, or around a whole training loop. It frees each
+    saved tensor that cheap calls can recompute from tensors that are held anyway. Backward may run
+    inside or outside the block.
+
+    Args:
+        budget: The most that a forward pass may hold for backward, in bytes or as in "2GiB". To
+            meet it, matmuls, convolutions and attention are recomputed too, the cheapest first.
+            0, or any budget that cannot be met, gives the least peak that `lean` can find.
 
     Returns:
-        A context manager that gives a `LeanReport`.
+        A context manager that gives a `LeanReport`. It serves any number of steps, and it is also
+        a decorator.
 
     Raises:
+        TypeError, ValueError: If the budget is not a size.
         RuntimeError: In backward, if a saved tensor was overwritten, as without `lean`.
 
     Example:
         >>> import torch, fusedlab
         >>> from torch import nn
-        >>> model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 1))
-        >>> with fusedlab.lean() as report:
-        ...     loss = model(torch.randn(32, 64)).sum()
-        >>> loss.backward()
-        >>> report.freed
-        {'gelu': 8192}
+        >>> model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.GELU()) for _ in range(8)))
+        >>> for budget in (None, "48KiB"):
+        ...     with fusedlab.lean(budget) as report:
+        ...         loss = model(torch.randn(32, 64)).sum()
+        ...     loss.backward()
+        ...     print(report.held_bytes // 1024, "KiB")
+        72 KiB
+        48 KiB
     """
-    return _Idle() if torch.compiler.is_compiling() else _lean()
+    if callable(budget):
+        raise TypeError("as a decorator, lean needs its brackets: @fusedlab.lean()")
+    return LeanContext(None if budget is None else parse_size(budget, "budget"))
 
 
-class _Idle:
-    """The compiler crashes on a graph break inside `nullcontext(report)`."""
+class LeanContext:
+    """Each entry begins a block of its own, on whichever thread."""
 
+    def __init__(self, budget: int | None) -> None:
+        self._budget = budget
+        self._blocks: dict[int, list[AbstractContextManager[LeanReport]]] = {}  # by thread
+
+    def __call__(self, function: F) -> F:
+        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+            raise TypeError("lean would end before this function's body runs: use `with` inside it")
+
+        @wraps(function)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(F, decorated)
+
+    @internals.never_compiled(nor_callees=True)
     def __enter__(self) -> LeanReport:
-        return LeanReport()
+        if torch.compiler.is_compiling():
+            return LeanReport()
+        self._blocks.setdefault(threading.get_ident(), []).append(block := _lean(self._budget))
+        return block.__enter__()
 
-    def __exit__(self, *_: object) -> None:
-        return None
+    @internals.never_compiled(nor_callees=True)
+    def __exit__(self, *error: Any) -> None:
+        if not torch.compiler.is_compiling() and (
+            blocks := self._blocks.get(threading.get_ident())
+        ):
+            blocks.pop().__exit__(*error)
 
 
 @interrupts.interrupt_safe
-def _lean() -> Iterator[LeanReport]:
-    mode = LeanMode()
+def _lean(budget: int | None) -> Iterator[LeanReport]:
+    mode = LeanMode(budget)
     with internals.naming_what_is_missing(), for_every_mode:
         internals.swap_mode_stack(lambda modes: [*modes, mode])
         try:
@@ -80,10 +125,10 @@ def _lean() -> Iterator[LeanReport]:
 class LeanMode(RecomputeMode):
     """Its saved-tensor hooks are on only for the length of a call."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: int | None) -> None:
         super().__init__()
-        self.report = LeanReport()
-        self._tracker = Tracker()
+        self.report = LeanReport(budget)
+        self._tracker = Tracker() if budget is None else BudgetTracker(budget)
 
     @internals.never_compiled(nor_callees=False)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,6 +146,8 @@ class LeanMode(RecomputeMode):
             return self._track(name, func, args, kwargs)
         if kind is CallKind.TRACKED_IF_COPY:
             return self._track_if_copy(name, func, args, kwargs)
+        if kind is CallKind.LOSS:
+            return self._track(name, *self._loss_call(func, args, kwargs))
         if kind is CallKind.BACKWARD:
             self.finish()
             return func(*args, **kwargs)
@@ -145,6 +192,17 @@ class LeanMode(RecomputeMode):
             if is_copy and (tensors := self._tensors_to_track(args, kwargs, False)):
                 self._tracker.end(self._tracker.begin(name, func, args, kwargs, tensors), result)
         return result
+
+    def _loss_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The function to call, and its arguments."""
+        steps_aside = needs_plain_saves()
+        with internals.no_function_modes():
+            tensors = self._tensors_to_track(args, kwargs, steps_aside)
+            if tensors and self._tracker.may_snapshot(args[0]):
+                if arguments := loss_arguments(args, kwargs):
+                    self._tracker.note_snapshot(args[0])
+                    return chunked_cross_entropy, arguments, {}
+        return func, args, kwargs
 
     def _tensors_to_track(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], steps_aside: bool

@@ -6,11 +6,14 @@
    then stays, as it does in stock.
 3. It has to be a few cheap steps from tensors that are held anyway: the limits are below.
 4. What is held in its place must be less than half its size.
+
+With a budget, `budget.py` goes on from there, and picks more tensors to free.
 """
 
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -27,7 +30,7 @@ MAX_DEPTH = 6  # freed tensors that wait on each other, and so come back at the 
 _CHECKS_PER_SAVE = 8
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class StorageState:
     """The contents of one storage, from one write to the next. It keeps no memory alive."""
 
@@ -46,6 +49,11 @@ class StorageState:
 
     needs: Collection["StorageState"] = ()  # once freed, the saved tensors that it comes from
     depth: int = 0  # the longest chain of freed tensors that leads here
+    keeps_mark: bool = False  # it may have a snapshot, and then to take the mark off would copy it
+
+    # Only with a budget:
+    is_outside: bool = False  # made before the block, or unseen, and watched since its first use
+    plan: Any = None  # what `budget.py` notes about it
 
     @property
     def is_freed(self) -> bool:
@@ -61,7 +69,7 @@ class StorageState:
             self.invalidate()
 
     def stop_watching(self) -> None:
-        if self.is_watched and (storage := self.storage()) is not None:
+        if self.is_watched and not self.keeps_mark and (storage := self.storage()) is not None:
             storages.stop_watching(storage)
         self.is_watched = False
 
@@ -162,7 +170,9 @@ def _decide(state: StorageState) -> StorageState | None:
             state.row.kept_because = keep.reason
     state.parts = ()
     if state.row.is_needed:  # or the route to a later tensor may still lead through its step
-        state.step, state.sources, state.length = None, (), 0
+        state.length = 0
+        if state.plan is None or state.is_freed:  # a budget may yet free it
+            state.step, state.sources = None, ()
     return None
 
 
@@ -180,7 +190,7 @@ class _Route:
             raise _MustKeep(KeptBecause.NO_SOURCE)
 
     def _follow(self, state: StorageState) -> None:
-        if state.step is None:
+        if state.step is None or state.step.is_for_budget:
             raise _MustKeep(KeptBecause.NO_SOURCE)
         self._spend(state)
         for source in reversed(state.sources):
@@ -215,17 +225,26 @@ class _Route:
 
 
 def _free(state: StorageState, route: _Route) -> None:
-    users = state.users.alive()
-    if any(saved.tensor is not None and saved.is_overwritten for saved in users):
-        raise _MustKeep(KeptBecause.WRITTEN)  # it has to raise in backward, as it does in stock
+    if has_to_raise(state):
+        raise _MustKeep(KeptBecause.WRITTEN)
+    if state.plan and state.plan.read_by:
+        raise _MustKeep(KeptBecause.PEAK)  # it lies between two segments, so the budget decides
     if state.depth + _height(route.needs) > MAX_DEPTH:
         raise _MustKeep(KeptBecause.TOO_FAR)
-    recomputation = Recomputation(_formula(state), state.users)
-    for saved in users:
-        saved.free(recomputation)
+    free(state, Recomputation(_formula(state), state.users), route.extra_bytes)
     state.needs = route.needs
-    state.row.kept_because, state.row.extra_bytes = None, route.extra_bytes
     _deepen(state)
+
+
+def has_to_raise(state: StorageState) -> bool:
+    """Whether backward would find it overwritten, in stock and so here."""
+    return any(saved.tensor is not None and saved.is_overwritten for saved in state.users.alive())
+
+
+def free(state: StorageState, recomputation: Recomputation, extra_bytes: int) -> None:
+    for saved in state.users.alive():
+        saved.free(recomputation)
+    state.row.kept_because, state.row.extra_bytes = None, extra_bytes
 
 
 def _formula(state: StorageState) -> Formula:

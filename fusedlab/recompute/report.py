@@ -17,6 +17,7 @@ class KeptBecause(StrEnum):
     IN_USE = "your code still has it, or what it came from"
     WRITTEN = "it was written to, or could be unseen"
     OUTSIDE = "it was made where lean does not look"
+    PEAK = "to free it would raise the peak in backward"
     EXTRA = "masks, small operands and parts, in place of what was freed"
 
 
@@ -44,6 +45,8 @@ class LeanReport:
     Attributes:
         freed, held: Bytes by the call that made them.
         freed_bytes, held_bytes: Their totals. Together they are what stock PyTorch holds.
+        budget: In bytes, or None.
+        meets_budget: False if `held_bytes` is above the budget.
 
     Example:
         >>> import torch, fusedlab
@@ -54,7 +57,8 @@ class LeanReport:
         ({'sin': 4096}, {'exp': 4096})
     """
 
-    def __init__(self) -> None:
+    def __init__(self, budget: int | None = None) -> None:
+        self.budget = budget
         self._bytes: dict[tuple[KeptBecause | None, str], int] = {}  # the largest first
 
     def _fill(self, rows: Iterable[ReportRow]) -> None:
@@ -82,6 +86,10 @@ class LeanReport:
     def held_bytes(self) -> int:
         return sum(self.held.values())
 
+    @property
+    def meets_budget(self) -> bool:
+        return self.budget is None or self.held_bytes <= self.budget
+
     def __repr__(self) -> str:
         return "\n\n".join([self._summary(), *(text_table(*table) for table in self._tables())])
 
@@ -105,8 +113,16 @@ class LeanReport:
             )
         return (
             f"lean freed {size(freed)} of the {size(freed + held)} saved for backward "
-            f"({freed / (freed + held):.0%}), and {size(held)} is still held."
+            f"({freed / (freed + held):.0%}), and {size(held)} is still held.{self._verdict()}"
         )
+
+    def _verdict(self) -> str:
+        if self.budget is None:
+            return ""
+        if self.meets_budget:
+            return f" That is within the budget of {size(self.budget)}."
+        start = f"The budget of {size(self.budget)} cannot be met: this" if self.budget else "This"
+        return f" {start} is the plan with the least peak that lean could find."
 
     def _tables(self) -> list[Rows]:
         unit, scale = unit_for(max(self._bytes.values(), default=0))

@@ -4,6 +4,9 @@ To add a rule, put the call's name in `_NAMES`. It belongs there if it costs abo
 tensors, and gives the same bits and strides each time, with or without gradients. A name stands for
 the function, the method and their in-place forms. Then add a row to `LAYERS` in
 `tests/recompute/test_rules.py`, which compares it with stock PyTorch.
+
+A call in `_BUDGET_NAMES` is recomputed only to meet a budget. It may cost more, and its bits may
+depend on which arguments need gradients. Its row goes in `tests/recompute/test_budget.py`.
 """
 
 from collections.abc import Callable
@@ -28,6 +31,8 @@ class OpKind(Enum):
     JOIN = auto()
     COPY = auto()
     DROPOUT = auto()  # never run again: its mask is held as bits
+    PRODUCT = auto()
+    OTHER = auto()
 
 
 _NAMES = {
@@ -46,17 +51,44 @@ _NAMES = {
     OpKind.DROPOUT: "dropout dropout1d dropout2d dropout3d feature_dropout alpha_dropout "
     "feature_alpha_dropout",
 }
-
-CHEAP: dict[Callable[..., Any], OpKind] = {
-    function: kind
-    for kind, names in _NAMES.items()
-    for name in names.split()
-    for owner in ((functional, torch, Tensor) if kind is not OpKind.NORM else (functional,))
-    for form in (name, f"{name}_")
-    if callable(function := getattr(owner, form, None))
+_BUDGET_NAMES = {
+    OpKind.PRODUCT: "linear matmul __matmul__ mm bmm addmm baddbmm einsum conv1d conv2d conv3d "
+    "conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention",
+    OpKind.OTHER: "sum mean var std amax amin logsumexp adaptive_avg_pool1d adaptive_avg_pool2d "
+    "adaptive_avg_pool3d unfold fold grid_sample pixel_unshuffle tril triu __rdiv__ "
+    "eq ne lt le gt ge __eq__ __invert__ __and__ __or__ logical_not bool double "
+    "zeros ones full arange zeros_like ones_like full_like new_zeros new_ones new_full",
 }
+
+
+def _functions(table: dict[OpKind, str]) -> dict[Callable[..., Any], OpKind]:
+    return {
+        function: kind
+        for kind, names in table.items()
+        for name in names.split()
+        for owner in ((functional, torch, Tensor) if kind is not OpKind.NORM else (functional,))
+        for form in (name, f"{name}_")
+        if callable(function := getattr(owner, form, None))
+    }
+
+
+CHEAP, FOR_BUDGET = _functions(_NAMES), _functions(_BUDGET_NAMES)
 # These have a dropout inside.
 ATTENTION = (functional.scaled_dot_product_attention, functional.multi_head_attention_forward)
+
+
+def product_flops(name: str, tensors: list[Tensor], result: Tensor) -> float:
+    """What a call of kind PRODUCT costs. It only orders the candidates, so it may be rough."""
+    first, second = tensors[0], tensors[min(1, len(tensors) - 1)]
+    if name == "scaled_dot_product_attention":
+        terms: float = 2 * second.shape[-2]
+    elif name.startswith("conv"):
+        return 2 * (first if "transpose" in name else result).numel() * second.shape[1:].numel()
+    elif name == "einsum":
+        terms = (first.numel() * second.numel() / result.numel()) ** 0.5
+    else:
+        terms = (second if name in ("addmm", "baddbmm") else first).shape[-1:].numel()
+    return 2 * terms * result.numel()
 
 
 class CallKind(Enum):
@@ -68,6 +100,7 @@ class CallKind(Enum):
     COMPOSITE = auto()  # the calls that it makes are tracked
     TRACKED = auto()
     TRACKED_IF_COPY = auto()
+    LOSS = auto()  # tracked, and `loss.py` may take its place
 
 
 # These only ever make a view: they save nothing, and write nothing.
@@ -107,6 +140,8 @@ def _classify(func: Callable[..., Any]) -> tuple[str, CallKind, Callable[..., bo
         kind = CallKind.BACKWARD
     elif func is functional.multi_head_attention_forward:
         kind = CallKind.COMPOSITE
+    elif func is functional.cross_entropy:
+        kind = CallKind.LOSS
     elif func in _VIEW_OR_COPY:
         kind = CallKind.TRACKED_IF_COPY
     else:

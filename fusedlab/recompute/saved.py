@@ -2,7 +2,8 @@
 
 import weakref
 from contextlib import nullcontext
-from typing import NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -22,6 +23,7 @@ class FreeableTensor(SavedTensor):
     ready: Tensor | None = None  # recomputed already, for another user of the storage
     row: ReportRow | None = None  # the report counts the storage for as long as this lives
     inside: str | None = None  # the call that made the tensor for its own use
+    output: int | None = None  # which one it wants, where a call is run again for several
 
     @classmethod
     def holding(cls, tensor: Tensor | None) -> Self:
@@ -87,12 +89,19 @@ class Formula(NamedTuple):
 
     def compute(self) -> Tensor:
         tensors = [each if isinstance(each, Tensor) else each.compute() for each in self.sources]
-        if self.step.writes and not isinstance(self.sources[0], Formula):
+        if self.step.writes and not _is_only_user(self.sources[0]):
             tensors[0] = whole_storage(tensors[0]).clone()
         return self.step.run(tensors)
 
 
-class Recomputation(NamedTuple):
+def _is_only_user(source: Tensor | FreeableTensor | Formula) -> bool:
+    if isinstance(source, FreeableTensor):
+        return source.recomputation is not None and len(source.recomputation.users) == 1
+    return isinstance(source, Formula)
+
+
+@dataclass(slots=True, eq=False)
+class Recomputation:
     """It runs once in a backward pass, for all the users of a storage."""
 
     formula: Formula
@@ -102,7 +111,33 @@ class Recomputation(NamedTuple):
         # No source requires a gradient, so this makes no graph. Backward may run under vmap, as
         # for a Jacobian, but the forward pass did not.
         with internals.no_transforms() if is_transformed() else nullcontext():
-            tensor = self.formula.compute()
+            result: Any = self.formula.compute()
         for saved in self.users.alive():
-            saved.ready = tensor
-        return tensor
+            saved.ready = result if saved.output is None else result[saved.output]
+        return result
+
+
+class DeepRecomputation(Recomputation):
+    """One that may wait on hundreds of others. A loop runs them, as recursion has a limit."""
+
+    __slots__ = ()
+
+    def run(self) -> Tensor:
+        stack: list[Recomputation] = [self]
+        while True:
+            if (missing := _first_missing(stack[-1].formula)) is not None:
+                stack.append(missing)
+            elif len(stack) > 1:
+                Recomputation.run(stack.pop())
+            else:
+                return Recomputation.run(self)
+
+
+def _first_missing(formula: Formula) -> Recomputation | None:
+    for source in formula.sources:
+        if isinstance(source, Formula):
+            if (missing := _first_missing(source)) is not None:
+                return missing
+        elif isinstance(source, FreeableTensor) and source.recomputation and source.ready is None:
+            return source.recomputation
+    return None

@@ -1,4 +1,4 @@
-"""The state of PyTorch that can change the bits of a cheap call, and may differ in backward."""
+"""The state of PyTorch that can change the bits of any call, and may differ in backward."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext

@@ -1,4 +1,4 @@
-"""One cheap call, recorded so that it can run again with the same result."""
+"""One call, recorded so that it can run again with the same result."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,11 +37,11 @@ class RecomputeStep:
     settings: Settings
     writes: bool = False  # into its first source
     inner: int | None = None  # it gives this one of the call's saved tensors, and not its result
+    is_for_budget: bool = False  # it runs only to meet a budget
 
     def run(self, sources: list[Tensor]) -> Tensor:
         """Make the call. Each source is any tensor on the storage that a placeholder views."""
-        args = self._filled(self.args, sources)
-        kwargs = dict(zip(self.kwargs, self._filled(self.kwargs.values(), sources), strict=True))
+        args, kwargs = self._arguments(sources, with_gradients=self.inner is not None)
         with self.settings.restored():
             if self.inner is None:
                 return self.func(*args, **kwargs)
@@ -49,19 +49,32 @@ class RecomputeStep:
                 self.func(*args, **kwargs)
             return saves[self.inner]
 
-    def _filled(self, items: Any, sources: list[Tensor]) -> list[Any]:
+    def _arguments(self, sources: list[Tensor], with_gradients: bool) -> tuple[Any, Any]:
+        args = self._filled(self.args, sources, with_gradients)
+        if not self.kwargs:
+            return args, self.kwargs
+        values = self._filled(self.kwargs.values(), sources, with_gradients)
+        return args, dict(zip(self.kwargs, values, strict=True))
+
+    def _filled(self, items: Any, sources: list[Tensor], with_gradients: bool) -> list[Any]:
         filled = []
         for item in items:
             if type(item) is Placeholder:
                 placeholder, item = item, sources[item.source]
                 if placeholder.view is not None:
                     item = item.as_strided(*placeholder.view)
-                if self.inner is not None:
-                    item = item.detach().requires_grad_(placeholder.requires_grad)
+                if with_gradients and placeholder.requires_grad:
+                    item = _needing_gradient(item)
             elif type(item) in (list, tuple):
-                item = type(item)(self._filled(item, sources))
+                item = type(item)(self._filled(item, sources, with_gradients))
             filled.append(item)
         return filled
+
+
+def _needing_gradient(tensor: Tensor) -> Tensor:
+    """A view of a leaf, since autocast's cache would keep a cast of the leaf itself."""
+    with torch.enable_grad():
+        return tensor.detach().requires_grad_().as_strided(*view_of(tensor))
 
 
 @contextmanager

@@ -60,6 +60,8 @@ class _PackHook:
 class Tracker:
     """Put `begin` before a call and `end` after it, with `hooks` on in between."""
 
+    _kinds = CHEAP
+
     def __init__(self, is_forecast: bool = False) -> None:
         self._is_forecast = is_forecast
         self._kind = ForecastTensor if is_forecast else FreeableTensor
@@ -89,6 +91,17 @@ class Tracker:
             if state := self._states.get(internals.storage_of(tensor)):
                 state.invalidate()
 
+    def may_snapshot(self, tensor: Tensor) -> bool:
+        """False once other code may have a pointer to it, which a write would leave behind."""
+        if (state := self._states.get(tensor.untyped_storage())) is None:
+            return not stays_anyway(tensor)
+        state.check_for_writes(tensor)
+        return state.is_valid
+
+    def note_snapshot(self, tensor: Tensor) -> None:
+        if state := self._states.get(tensor.untyped_storage()):
+            state.keeps_mark = True
+
     def begin(
         self,
         name: str,
@@ -101,11 +114,11 @@ class Tracker:
         versions = list(map(plain_version, tensors))
         call = TrackedCall(name, func, args, kwargs, tensors, storages, versions, self._is_forecast)
         # Most kernels may take a writable pointer just to read. A join, with its many parts, won't.
-        keeps_marks = CHEAP.get(func) is OpKind.JOIN
+        only_reads = CHEAP.get(func) is OpKind.JOIN
         for tensor, storage in zip(tensors, storages, strict=True):
             if state := self._states.get(storage):
                 state.check_for_writes(tensor)
-                if state.is_watched and not keeps_marks:
+                if state.is_watched and not only_reads and not state.keeps_mark:
                     state.stop_watching()
                     call.unwatched.append((state, tensor))
                 if state.is_valid and state.dtype is tensor.dtype:
@@ -122,16 +135,17 @@ class Tracker:
         written = self._note_writes(call)
         for original, copy in call.copies:
             self._note_copy(call, original, copy)
+        if call.func in ATTENTION:
+            self._note_dropout_in_attention(call)
         made = None
         for tensor in (result,) if type(result) is Tensor else tensors_in(result):
             if (writes := id(tensor) in written) or self._is_new(tensor, call):
                 state = self._new_state(tensor, call.name)
-                if tensor is result and (kind := CHEAP.get(call.func)) and torch.is_grad_enabled():
+                kind = self._kinds.get(call.func)
+                if kind and tensor is result and state.is_valid and torch.is_grad_enabled():
                     self._note_step(made := state, tensor, call, kind, writes)
-        if call.func in ATTENTION:
-            self._note_dropout_in_attention(call)
         for index, (tensor, saved) in enumerate(call.saved):
-            if not _stays_anyway(tensor):
+            if not stays_anyway(tensor):
                 self._note_save(call, index, saved, tensor, made)
         # A forecast has no end of a block, at which to decide on the last layers.
         if call.saved or self._is_forecast:
@@ -190,12 +204,11 @@ class Tracker:
     def _note_step(
         self, state: StorageState, result: Tensor, call: TrackedCall, kind: OpKind, writes: bool
     ) -> None:
-        if not state.is_valid:
-            return
-        if is_negligible(state.row.nbytes, self._largest):
-            state.row.kept_because = KeptBecause.SMALL
-            return
-        state.row.kept_because = KeptBecause.NO_SOURCE
+        if not call.is_for_budget:
+            if is_negligible(state.row.nbytes, self._largest):
+                state.row.kept_because = KeptBecause.SMALL
+                return
+            state.row.kept_because = KeptBecause.NO_SOURCE
         if kind is OpKind.COPY:
             call.describe_copy(state, result, call.tensors[0])
         elif kind is OpKind.DROPOUT:
@@ -209,8 +222,9 @@ class Tracker:
             call.describe_norm(state, result)
         else:
             call.describe_result(state, result, writes)
-        if state.step and (kind is OpKind.JOIN or _is_enlargement(state, kind)):
-            self._keep_parts(state, call)
+        if state.step and not call.is_for_budget:
+            if kind is OpKind.JOIN or (kind is OpKind.REARRANGEMENT and _is_enlargement(state)):
+                self._keep_parts(state, call)
 
     def _note_dropout(
         self,
@@ -290,11 +304,12 @@ class Tracker:
     def _add_user(self, state: StorageState, saved: FreeableTensor) -> None:
         saved.row = state.row
         state.users.join(saved)
-        if state.step and state.is_valid and state.row.kept_because is not KeptBecause.IN_USE:
+        is_cheap = state.step and not state.step.is_for_budget
+        if is_cheap and state.is_valid and state.row.kept_because is not KeptBecause.IN_USE:
             self._planner.add(state)
 
 
-def _stays_anyway(tensor: Tensor) -> bool:
+def stays_anyway(tensor: Tensor) -> bool:
     """As a weight does, or any other leaf that is trained."""
     if tensor.requires_grad and tensor.is_leaf:
         return True
@@ -315,10 +330,9 @@ def _is_dilated(pooling: TrackedCall) -> bool:
     return set(dilation) != {1} if isinstance(dilation, (tuple, list)) else dilation != 1
 
 
-def _is_enlargement(state: StorageState, kind: OpKind) -> bool:
-    if kind is not OpKind.REARRANGEMENT or not isinstance(state.sources[0], StorageState):
-        return False
-    return 2 * state.sources[0].row.nbytes <= state.row.nbytes
+def _is_enlargement(state: StorageState) -> bool:
+    source = state.sources[0]
+    return isinstance(source, StorageState) and 2 * source.row.nbytes <= state.row.nbytes
 
 
 def _look_for_copy(call: TrackedCall, saved: Tensor) -> None:

@@ -24,9 +24,9 @@ def run(model, forward, block):
     return (output, gradients, dict(model.named_buffers()), next_draws), report
 
 
-def assert_exact(model, forward):
+def assert_exact(model, forward, budget=None):
     """Returns the report."""
     expected, _ = run(model, forward, nullcontext)
-    got, report = run(model, forward, fusedlab.lean)
+    got, report = run(model, forward, lambda: fusedlab.lean(budget))
     assert_same(got, expected)
     return report

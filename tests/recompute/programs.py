@@ -41,11 +41,23 @@ class WritesUndeclared(torch.autograd.Function):
         return grad
 
 
+def attention(x, y, **options):
+    x, y = x[None, None], y[None, None].to(x)
+    return F.scaled_dot_product_attention(x, y, y, **options)[0, 0]
+
+
 # Each takes the weights and two tensors.
 COSTLY = [
     lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"], w["shift"]),
     lambda w, x, y: (x.to(w["matrix"].dtype).reshape(4, -1, WIDTH) @ w["matrix"]).flatten(0, 1),
     lambda w, x, y: x.cumsum(-1),
+    lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"]).tanh() @ w["matrix"].t(),
+    lambda w, x, y: F.conv1d(x.float().t(), w["matrix"][..., None], w["shift"]).t(),
+    lambda w, x, y: torch.einsum("ij,kj,kl->il", x, y.to(x), x).sigmoid(),
+    lambda w, x, y: attention(x, y, is_causal=True),
+    lambda w, x, y: attention(x, y, dropout_p=0.25),
+    lambda w, x, y: attention(x, y, attn_mask=torch.ones(ROWS, ROWS).tril(2) > 0),
+    lambda w, x, y: x / (x.square().mean(-1, keepdim=True) + 1),
 ]
 CHEAP = [
     lambda w, x, y: x.softmax(-1),
@@ -107,7 +119,7 @@ HIDDEN_WRITES = [
 ]
 
 
-def outcome(seed, block):
+def outcome(seed, block, costly=0.25):
     """The kind of error that a program ends in or all that it computed, and the block's report."""
     choices = random.Random(seed)
     torch.manual_seed(seed)
@@ -119,7 +131,7 @@ def outcome(seed, block):
     report = None
     try:
         with block() as report, precision:
-            loss, kept = _forward(choices, weights)
+            loss, kept = _forward(choices, weights, costly)
         while choices.random() < 0.4:
             choices.choice(HIDDEN_WRITES)(choices.choice([*kept, *weights.values()]))
         results = _backward(choices, loss, leaves)
@@ -128,7 +140,7 @@ def outcome(seed, block):
     return [loss, results, kept, weights], report
 
 
-def _forward(choices, weights):
+def _forward(choices, weights, costly):
     live = [COSTLY[0](weights, weights["input"], None)]
     loss = 0
 
@@ -138,7 +150,7 @@ def _forward(choices, weights):
     for _ in range(choices.randint(4, 20)):
         roll = choices.random()
         if roll < 0.88:
-            live.append(choices.choice(COSTLY if roll < 0.25 else CHEAP)(weights, pick(), pick()))
+            live.append(choices.choice(COSTLY if roll < costly else CHEAP)(weights, pick(), pick()))
         elif roll < 0.94:
             choices.choice(RECORDED_WRITES)(pick(), pick())
         else:

@@ -1,0 +1,344 @@
+"""Which more tensors to free, while the forward pass holds more than its budget.
+
+1. A candidate is any saved tensor with a step that the program has let go of, and that the
+   planner has kept. The one with the least cost for each byte goes first.
+2. Freed tensors that come from each other are a segment, and backward brings a segment back as a
+   whole. So a candidate's cost includes that of the segments which it would join.
+3. The peak is what is kept, plus the largest segment. It is least where the two are about equal,
+   so no segment may outgrow what is kept, whatever the budget.
+4. A candidate does not wait for its sources, since a weight is always in use. Such a source gets
+   a snapshot (`snapshots.py`).
+5. Only shapes and the order of calls count, so the plan is the same in each step and on each rank.
+"""
+
+import heapq
+import weakref
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import count
+from typing import NamedTuple
+
+from torch import Tensor, UntypedStorage
+
+from fusedlab.observe.storages import StorageTable
+from fusedlab.recompute.costly import CostlyStep
+from fusedlab.recompute.planner import StorageState, free, has_to_raise
+from fusedlab.recompute.report import KeptBecause, ReportRow
+from fusedlab.recompute.saved import (
+    DeepRecomputation,
+    Formula,
+    FreeableTensor,
+    Recomputation,
+    Users,
+)
+from fusedlab.recompute.snapshots import snapshot_of, tensor_on
+
+FLOPS_PER_BYTE = 10  # what it costs to write a byte, beside arithmetic
+SEGMENT_SHARE = 1.0
+NEIGHBOURS = 1.0
+IN_USE=0
+LARGEST=1
+TINY = 16  # a tensor this many times smaller than one on its route is not worth that route
+PATIENCE = 32
+_CHECKS_PER_SAVE = 8
+
+
+@dataclass(slots=True, eq=False)
+class Segment:
+    """Rule 2, as a union-find."""
+
+    nbytes: int = 0
+    cost: float = 0
+    merged_into: "Segment | None" = None
+
+    def whole(self) -> "Segment":
+        segment = self
+        while (parent := segment.merged_into) is not None:
+            segment.merged_into = parent.merged_into or parent
+            segment = parent
+        return segment
+
+
+@dataclass(slots=True, eq=False)
+class StoragePlan:
+    """What a budget adds to a `StorageState`."""
+
+    is_weight: bool = False
+    is_candidate: bool = False
+    waits_until: int = 0  # this many saves, for its sources to go out of use
+    distance: int = 0  # the most steps since a tensor that was saved
+    reads: int = 0  # by steps
+    segment: Segment | None = None  # once it is recomputed
+    read_by: list[Segment] = field(default_factory=list)  # while it is kept
+    snapshot: FreeableTensor | None = None
+    snapshot_readers: Users = field(default_factory=Users)
+    readers: Users = field(
+        default_factory=Users
+    )  # for whom it is recomputed while no node saves it
+    output: int | None = None  # which of its one source's outputs it is
+
+    def hand_over(self, recomputation: Recomputation) -> None:
+        """It has been freed, and so its snapshot goes too."""
+        self.snapshot = None
+        for reader in (*self.snapshot_readers.alive(), *self.readers.alive()):
+            reader.tensor, reader.recomputation = None, recomputation
+            recomputation.users.join(reader)
+
+
+def plan_of(state: StorageState) -> StoragePlan:
+    if state.plan is None:
+        state.plan = StoragePlan()
+    return state.plan
+
+
+class _Stage(IntEnum):
+    FIXED = 0  # it has no step
+    IN_USE = 1
+    CANDIDATE = 2
+
+
+@dataclass(slots=True, eq=False)
+class _HeldStorage:
+    nbytes: int
+    stage: _Stage | None = _Stage.FIXED  # None once it is gone
+    is_reported: bool = False
+
+
+class _Entry(NamedTuple):
+    cost_per_byte: float  # as last seen. It mostly grows, so only the lowest has to be up to date.
+    order: int
+    state: weakref.ref[StorageState]
+
+
+class Budget:
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes = nbytes
+        self._storages = StorageTable[_HeldStorage](lambda held: self._move(held, None))
+        self._bytes = [0] * len(_Stage)
+        self._largest_segment = 0
+        self._in_use: list[tuple[weakref.ref[StorageState], _HeldStorage]] = []
+        self._credit = 0  # so that many tensors in use cost no more for each save than a few
+        self._candidates: list[_Entry] = []  # a heap
+        self._order, self._saves = count(), 0
+        self.freed = weakref.WeakSet[ReportRow]()
+
+    def hold(self, storage: UntypedStorage, is_saved: bool = False) -> _HeldStorage:
+        """Count the storage for as long as it lives."""
+        if (held := self._storages.get(storage)) is None:
+            held = self._storages[storage] = _HeldStorage(storage.nbytes())
+            self._bytes[_Stage.FIXED] += held.nbytes
+        held.is_reported |= is_saved
+        return held
+
+    def add(self, state: StorageState, storage: UntypedStorage) -> None:
+        held, plan = self.hold(storage), plan_of(state)
+        self._saves, self._credit = self._saves + 1, self._credit + _CHECKS_PER_SAVE
+        if state.step and not plan.is_candidate:
+            plan.is_candidate, plan.waits_until = True, self._saves + PATIENCE
+            self._move(held, _Stage.IN_USE)
+            self._in_use.append((weakref.ref(state), held))
+
+    def meet(self, is_last_chance: bool = False) -> None:
+        """Until the last chance, what the program still has does not count: most of it will go."""
+        if sum(self._bytes) <= self._nbytes:
+            return
+        if is_last_chance or self._credit >= len(self._in_use):
+            self._credit = 0
+            self._in_use = [each for each in self._in_use if not self._takes_up(*each)]
+        room = self._nbytes + (0 if is_last_chance else self._bytes[_Stage.IN_USE])
+        while self._candidates and sum(self._bytes) > room:
+            entry = heapq.heappop(self._candidates)
+            if not self._try(entry, may_wait=not is_last_chance) and not is_last_chance:
+                # Wait until more is kept. To go on would join segments at their cheapest places to end.
+                heapq.heappush(self._candidates, entry)
+                return
+
+    def close(self) -> None:
+        self._storages.clear()
+
+    def _move(self, held: _HeldStorage, stage: _Stage | None) -> None:
+        if held.stage is not None:
+            self._bytes[held.stage] -= held.nbytes
+            held.stage = stage
+            if stage is not None:
+                self._bytes[stage] += held.nbytes
+
+    def _takes_up(self, reference: weakref.ref[StorageState], held: _HeldStorage) -> bool:
+        """False if the program still has the tensor."""
+        if (state := reference()) is not None:
+            is_spare_part = state.users and not state.row.is_needed
+            if is_spare_part or state.is_in_use():
+                return False
+        self._move(held, _Stage.CANDIDATE)
+        if state is not None and state.is_freed:
+            _segment_of(state)
+        else:
+            heapq.heappush(self._candidates, _Entry(0, next(self._order), reference))
+        return True
+
+    def _try(self, entry: _Entry, may_wait: bool) -> bool:
+        """Free it, drop it or bring its cost up to date. False if rule 3 stands in the way."""
+        state = entry.state()
+        if state is None or not state.is_saved or has_to_raise(state):
+            return True
+        kept = self._bytes[_Stage.CANDIDATE] + IN_USE * self._bytes[_Stage.IN_USE]
+        if state.is_freed:
+            _segment_of(state)
+        elif (route := _BudgetRoute(state)).would_wait and may_wait and self._saves < state.plan.waits_until:
+            return False
+        elif route.obstacle:
+            state.row.kept_because = route.obstacle
+        elif route.cost_per_byte > entry.cost_per_byte:
+            heapq.heappush(self._candidates, entry._replace(cost_per_byte=route.cost_per_byte))
+        elif route.segment_bytes > max(SEGMENT_SHARE * kept, LARGEST * self._largest_segment):
+            state.row.kept_because = KeptBecause.PEAK
+            return False
+        elif self._take_snapshots(state, route):
+            self._free(state, route)
+        else:
+            heapq.heappush(self._candidates, entry)
+        return True
+
+    def _take_snapshots(self, state: StorageState, route: "_BudgetRoute") -> bool:
+        """False if a source turns out to be written, and so the route has changed."""
+        like = state.users.alive()[0].tensor
+        for source in route.kept:
+            plan = plan_of(source)
+            if plan.snapshot is None and source.is_in_use():
+                storage = source.storage()
+                assert storage is not None
+                source.check_for_writes(tensor := tensor_on(storage, source.dtype, like))
+                if not source.is_valid or (snapshot := snapshot_of(tensor)) is None:
+                    source.invalidate()
+                    return False
+                plan.snapshot, source.keeps_mark = FreeableTensor.holding(snapshot), True
+        return True
+
+    def _free(self, state: StorageState, route: "_BudgetRoute") -> None:
+        segment = _merged(route.segments, state.row.nbytes, route.cost)
+        self._largest_segment = max(self._largest_segment, segment.nbytes)
+        extra_bytes = sum(map(self._newly_reported, route.private))
+        for source in route.kept:
+            plan_of(source).read_by.append(segment)
+            if not source.row.is_needed and not plan_of(source).is_weight:
+                holder = source.users.alive()[0] if source.is_saved else source.plan.snapshot
+                extra_bytes += self._newly_reported(holder.tensor)
+                source.row.is_needed = source.is_saved
+        for source in (state, *route.unsaved):
+            plan_of(source).segment = segment
+        free(state, recomputation := DeepRecomputation(_formula(state), state.users), extra_bytes)
+        plan_of(state).hand_over(recomputation)
+        state.step, state.sources, state.parts = None, (), ()
+        self.freed.add(state.row)
+
+    def _newly_reported(self, tensor: Tensor) -> int:
+        held = self.hold(tensor.untyped_storage())
+        nbytes, held.is_reported = 0 if held.is_reported else held.nbytes, True
+        return nbytes
+
+
+class _BudgetRoute:
+    """What freeing a storage would take. Unlike the planner's route, it has no limit to its work."""
+
+    def __init__(self, state: StorageState) -> None:
+        self.obstacle: KeptBecause | None = None
+        self.would_wait = False  # for a source that only the program holds, and that has a step
+        self.cost = 0.0
+        self.kept: list[StorageState] = []
+        self.unsaved: list[StorageState] = []
+        self.private: list[Tensor] = []
+        plan = plan_of(state)
+        self.segments = {each.whole() for each in (*plan.read_by, plan.segment) if each}
+        self._seen: set[StorageState] = set()
+        self._own_share = 0  # of the bytes that would be held in its place
+        self._follow(state)
+
+        nbytes = state.row.nbytes
+        sizes = (each.row.nbytes for each in self._seen if not plan_of(each).is_weight)
+        if 2 * self._own_share > nbytes:
+            self.obstacle = KeptBecause.NO_SOURCE
+        elif nbytes * TINY < max(sizes, default=0):
+            self.obstacle = KeptBecause.SMALL
+        self.segment_bytes = nbytes + sum(each.nbytes for each in self.segments)
+        self.cost_per_byte = (
+            self.cost + NEIGHBOURS * sum(each.cost for each in self.segments)
+        ) / nbytes
+
+    def _follow(self, state: StorageState) -> None:
+        flops = state.step.flops if isinstance(state.step, CostlyStep) else 0
+        self.cost += flops + FLOPS_PER_BYTE * state.row.nbytes
+        for source in state.sources:
+            if isinstance(source, Tensor):
+                self.private.append(source)
+                self._own_share += source.nbytes
+            elif source not in self._seen:
+                self._seen.add(source)
+                self._reach(source)
+
+    def _reach(self, source: StorageState) -> None:
+        plan, is_in_use = plan_of(source), source.is_in_use()
+        if source.is_saved and source.is_freed:
+            self.segments.add(_segment_of(source))
+        elif source.is_saved or plan.snapshot:
+            self.kept.append(source)
+        elif plan.readers and plan.segment:
+            self.segments.add(plan.segment.whole())
+        elif is_in_use:
+            self.would_wait |= source.step is not None
+            self.kept.append(source)
+            self._own_share += 0 if plan.is_weight else source.row.nbytes // max(plan.reads, 1)
+        elif source.step:
+            self.unsaved.append(source)
+            self._follow(source)
+        else:
+            self.obstacle = KeptBecause.NO_SOURCE
+
+
+def _segment_of(freed: StorageState) -> Segment:
+    """What the planner has freed gets its segment only here."""
+    plan = plan_of(freed)
+    if plan.segment is None:
+        around = [*plan.read_by, *(_segment_of(each) for each in freed.needs if each.is_freed)]
+        nbytes = freed.row.nbytes
+        plan.segment = _merged({each.whole() for each in around}, nbytes, FLOPS_PER_BYTE * nbytes)
+        for each in freed.needs:
+            plan_of(each).read_by.append(plan.segment)
+    return plan.segment.whole()
+
+
+def _merged(segments: set[Segment], nbytes: int, cost: float) -> Segment:
+    whole = Segment(nbytes, cost)
+    for segment in segments:
+        whole.nbytes, whole.cost = whole.nbytes + segment.nbytes, whole.cost + segment.cost
+        segment.merged_into = whole
+    return whole
+
+
+def _formula(state: StorageState) -> Formula:
+    assert state.step is not None
+    output = plan_of(state).output
+    sources = [
+        each if isinstance(each, Tensor) else _reader(each, output) for each in state.sources
+    ]
+    return Formula(state.step, list(sources))
+
+
+def _reader(source: StorageState, output: int | None) -> FreeableTensor:
+    """Even what no node saves is computed only once, for all the formulas that read it."""
+    plan = plan_of(source)
+    if source.is_saved and source.is_released:
+        reader = source.users.alive()[0].another()
+        source.users.join(reader)
+        return reader
+    if plan.snapshot:
+        reader = plan.snapshot.another()
+        plan.snapshot_readers.join(reader)
+        return reader
+    reader = FreeableTensor.holding(None)
+    others = plan.readers.alive()
+    reader.recomputation = (
+        others[0].recomputation if others else DeepRecomputation(_formula(source), plan.readers)
+    )
+    reader.output = output
+    plan.readers.join(reader)
+    return reader

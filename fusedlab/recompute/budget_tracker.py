@@ -1,0 +1,152 @@
+"""What the tracker does beyond its own rules when there is a budget.
+
+1. A result that got no step gets one if it can: from a costly call, or from any source. Only
+   `budget.py` uses such steps, so the planner frees what it would with no budget.
+2. A tensor from outside, such as a weight, gets a state when such a step reads it.
+3. Every storage that is saved, or that a step keeps, counts towards the budget.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusedlab.observe import internals, storages
+from fusedlab.recompute.budget import Budget, plan_of
+from fusedlab.recompute.costly import describe_costly
+from fusedlab.recompute.describe import SMALL, TrackedCall
+from fusedlab.recompute.internals import is_plain
+from fusedlab.recompute.planner import StorageState
+from fusedlab.recompute.report import KeptBecause, ReportRow
+from fusedlab.recompute.rules import CHEAP, FOR_BUDGET, OpKind, product_flops
+from fusedlab.recompute.saved import FreeableTensor
+from fusedlab.recompute.snapshots import marking
+from fusedlab.recompute.steps import Placeholder, RecomputeStep, identity
+from fusedlab.recompute.tracker import Tracker, stays_anyway
+
+MAX_DISTANCE = 64  # steps since a tensor that was saved, or a running average would keep them all
+
+
+class BudgetTracker(Tracker):
+    _kinds = CHEAP | FOR_BUDGET
+
+    def __init__(self, nbytes: int) -> None:
+        super().__init__()
+        self._nbytes, self._budget = nbytes, Budget(nbytes)
+
+    def invalidate(self, tensors: list[Tensor]) -> None:
+        for storage in map(internals.storage_of, tensors):
+            if state := self._states.get(storage):
+                self._take_mark_off(state)
+            if storage is not None and not storage.nbytes():
+                # FSDP has freed this weight, and will do so again. A snapshot would keep it.
+                self._states[storage] = _state_of_nothing()
+        super().invalidate(tensors)
+
+    def end(self, call: TrackedCall, result: Any) -> None:
+        super().end(call, result)
+        for tensor, _ in call.saved:
+            if is_plain(tensor) and not stays_anyway(tensor):
+                self._budget.hold(tensor.untyped_storage(), is_saved=True)
+        if call.saved:
+            self._budget.meet()
+
+    def finish(self) -> list[ReportRow]:
+        self._planner.sweep()
+        self._budget.meet(is_last_chance=True)
+        budget, self._budget = self._budget, Budget(self._nbytes)
+        budget.close()
+        # The parts of a join were counted as extra bytes, and have no row yet.
+        parts = [row for row in budget.freed if row not in self._rows]
+        correction = [ReportRow("lean", -row.nbytes, KeptBecause.EXTRA) for row in parts]
+        return [*super().finish(), *parts, *correction]
+
+    def _take_mark_off(self, state: StorageState) -> None:
+        """Unseen code may need the pointer. The snapshot moves, so that the original need not."""
+        if state.keeps_mark and state.is_valid:
+            if snapshot := plan_of(state).snapshot:
+                storages.stop_watching(copy := snapshot.tensor.untyped_storage())
+                self._budget.hold(copy)
+            state.keeps_mark = False
+
+    def _note_step(
+        self, state: StorageState, result: Tensor, call: TrackedCall, kind: OpKind, writes: bool
+    ) -> None:
+        if call.func in CHEAP:
+            super()._note_step(state, result, call, kind, writes)
+        if state.step is None:
+            call.is_for_budget = True
+            for tensor in call.tensors:
+                self._adopt(call, tensor, result)
+            if call.func in CHEAP:
+                super()._note_step(state, result, call, kind, writes)
+            elif all(map(call.is_input, call.tensors)) and not internals.in_forward_mode():
+                self._note_costly(state, result, call, kind)
+        self._note_sources(state)
+
+    def _adopt(self, call: TrackedCall, tensor: Tensor, result: Tensor) -> None:
+        """Rule 2. A step copies a small vector instead."""
+        is_copied = tensor.dim() <= 1 and storages.span_of(tensor) * SMALL <= result.numel()
+        if is_copied or id(tensor) in call.known or not call.is_input(tensor):
+            return
+        storage = tensor.untyped_storage()
+        state = self._states.get(storage)
+        if state is None or (state.is_outside and not state.is_valid):
+            if storages.is_shared_with_outside(storage):
+                return
+            row = ReportRow("an input", storage.nbytes(), KeptBecause.OUTSIDE)
+            state = StorageState(row, weakref.ref(storage), tensor.dtype, is_valid=True)
+            state.is_outside = state.keeps_mark = True  # an earlier pass may have a snapshot
+            plan_of(state).is_weight = stays_anyway(tensor)
+            self._states[storage] = state
+            if internals.has_values(tensor):
+                with marking:
+                    state.watch(tensor)
+        if state.is_outside and state.is_valid and state.dtype is tensor.dtype:
+            call.known[id(tensor)] = state
+
+    def _note_costly(
+        self, state: StorageState, result: Tensor, call: TrackedCall, kind: OpKind
+    ) -> None:
+        run, is_product = _state_of_nothing(), kind is OpKind.PRODUCT
+        flops = product_flops(call.name, call.tensors, result) if is_product else 0
+        describe_costly(call, run, result, flops, is_product)
+        self._note_sources(run)
+        if run.step is None:
+            return
+        held = [
+            *call.storages,
+            *(each.untyped_storage() for each in run.sources if isinstance(each, Tensor)),
+        ]
+        outputs = {state: -1}
+        for index, (tensor, _) in enumerate(call.saved):
+            if is_plain(tensor) and tensor.untyped_storage() not in held and tensor.numel():
+                outputs.setdefault(self._know(call, tensor, f"{call.name} (inside)"), index)
+        pick = RecomputeStep(identity, [Placeholder(0, None, False)], {}, run.step.settings)
+        pick.is_for_budget = True
+        for output, index in outputs.items():
+            if output.step is None:
+                output.step, output.sources, plan_of(output).output = pick, [run], index
+                run.row.nbytes = max(run.row.nbytes, output.row.nbytes)
+
+    def _note_sources(self, state: StorageState) -> None:
+        distance = 0
+        for source in state.sources:
+            if isinstance(source, Tensor):
+                self._budget.hold(source.untyped_storage())
+            else:
+                plan_of(source).reads += 1
+                distance = max(distance, 0 if source.users else source.plan.distance)
+        if distance < MAX_DISTANCE:
+            plan_of(state).distance = distance + 1
+        elif state.step and state.step.is_for_budget:
+            state.step, state.sources = None, ()
+
+    def _add_user(self, state: StorageState, saved: FreeableTensor) -> None:
+        super()._add_user(state, saved)
+        self._budget.add(state, saved.tensor.untyped_storage())
+
+
+def _state_of_nothing() -> StorageState:
+    return StorageState(ReportRow("", 0, KeptBecause.WRITTEN), lambda: None, torch.uint8)
