@@ -256,7 +256,8 @@ class MemoryRecorder(Observer):
         assert holder.save
         tensors = tensors_inside(holder.content)
         for tensor in tensors:
-            self._hold(tensor, holder.save, holder, since)
+            if type(tensor) is not nn.Parameter:  # `lean` holds snapshots of weights
+                self._hold(tensor, holder.save, holder, since)
         return bool(tensors)
 
     def _count_contents_again(self) -> None:

@@ -5,9 +5,8 @@
 2. Freed tensors that come from each other are a segment, and backward brings a segment back as a
    whole. So a candidate's cost includes that of the segments which it would join.
 3. The peak is what is kept, plus the largest segment. It is least where the two are about equal,
-   so no segment may outgrow what is kept, whatever the budget.
-4. A candidate does not wait for its sources, since a weight is always in use. Such a source gets
-   a snapshot (`snapshots.py`).
+   so the largest may not outgrow what is kept, whatever the budget.
+4. Some sources stay in use, as weights and masks do. They get a snapshot (`snapshots.py`).
 5. Only shapes and the order of calls count, so the plan is the same in each step and on each rank.
 """
 
@@ -20,6 +19,7 @@ from typing import NamedTuple
 
 from torch import Tensor, UntypedStorage
 
+from fusedlab.observe import internals
 from fusedlab.observe.storages import StorageTable
 from fusedlab.recompute.costly import CostlyStep
 from fusedlab.recompute.planner import StorageState, free, has_to_raise
@@ -31,15 +31,11 @@ from fusedlab.recompute.saved import (
     Recomputation,
     Users,
 )
-from fusedlab.recompute.snapshots import snapshot_of, tensor_on
+from fusedlab.recompute.snapshots import as_weight, snapshot_of, tensor_on
 
 FLOPS_PER_BYTE = 10  # what it costs to write a byte, beside arithmetic
-SEGMENT_SHARE = 1.0
-NEIGHBOURS = 1.0
-IN_USE=0
-LARGEST=1
 TINY = 16  # a tensor this many times smaller than one on its route is not worth that route
-PATIENCE = 32
+PATIENCE = 32  # saves for which a candidate waits, if it would need a snapshot of an activation
 _CHECKS_PER_SAVE = 8
 
 
@@ -65,17 +61,22 @@ class StoragePlan:
 
     is_weight: bool = False
     is_candidate: bool = False
-    waits_until: int = 0  # this many saves, for its sources to go out of use
+    waits_until: int = 0  # as a count of saves
     distance: int = 0  # the most steps since a tensor that was saved
     reads: int = 0  # by steps
     segment: Segment | None = None  # once it is recomputed
     read_by: list[Segment] = field(default_factory=list)  # while it is kept
-    snapshot: FreeableTensor | None = None
+    snapshot: Tensor | None = None
     snapshot_readers: Users = field(default_factory=Users)
     readers: Users = field(
         default_factory=Users
     )  # for whom it is recomputed while no node saves it
     output: int | None = None  # which of its one source's outputs it is
+
+    def snapshots_on(self, storage: UntypedStorage | None) -> int:
+        """A fake tensor's are views of the storage itself."""
+        is_view = self.snapshot is not None and self.snapshot.untyped_storage() is storage
+        return 1 + len(self.snapshot_readers) if is_view else 0
 
     def hand_over(self, recomputation: Recomputation) -> None:
         """It has been freed, and so its snapshot goes too."""
@@ -119,6 +120,9 @@ class Budget:
         self._in_use: list[tuple[weakref.ref[StorageState], _HeldStorage]] = []
         self._credit = 0  # so that many tensors in use cost no more for each save than a few
         self._candidates: list[_Entry] = []  # a heap
+        self._too_large: list[
+            tuple[int, _Entry]
+        ] = []  # another, by the segment that each would make
         self._order, self._saves = count(), 0
         self.freed = weakref.WeakSet[ReportRow]()
 
@@ -146,12 +150,20 @@ class Budget:
             self._credit = 0
             self._in_use = [each for each in self._in_use if not self._takes_up(*each)]
         room = self._nbytes + (0 if is_last_chance else self._bytes[_Stage.IN_USE])
-        while self._candidates and sum(self._bytes) > room:
-            entry = heapq.heappop(self._candidates)
-            if not self._try(entry, may_wait=not is_last_chance) and not is_last_chance:
-                # Wait until more is kept. To go on would join segments at their cheapest places to end.
-                heapq.heappush(self._candidates, entry)
-                return
+        waiting = []
+        while sum(self._bytes) > room:
+            while self._too_large and self._too_large[0][0] <= self._most_for_segment():
+                heapq.heappush(self._candidates, heapq.heappop(self._too_large)[1])
+            if not self._candidates:
+                break
+            if not self._try(entry := heapq.heappop(self._candidates), not is_last_chance):
+                waiting.append(entry)
+        for entry in waiting:
+            heapq.heappush(self._candidates, entry)
+
+    def _most_for_segment(self) -> int:
+        """Rule 3."""
+        return max(self._bytes[_Stage.CANDIDATE], self._largest_segment)
 
     def close(self) -> None:
         self._storages.clear()
@@ -177,22 +189,25 @@ class Budget:
         return True
 
     def _try(self, entry: _Entry, may_wait: bool) -> bool:
-        """Free it, drop it or bring its cost up to date. False if rule 3 stands in the way."""
+        """Free it, drop it or bring its cost up to date. False if it waits for a source."""
         state = entry.state()
         if state is None or not state.is_saved or has_to_raise(state):
             return True
-        kept = self._bytes[_Stage.CANDIDATE] + IN_USE * self._bytes[_Stage.IN_USE]
         if state.is_freed:
             _segment_of(state)
-        elif (route := _BudgetRoute(state)).would_wait and may_wait and self._saves < state.plan.waits_until:
+        elif (
+            (route := _BudgetRoute(state)).would_wait
+            and may_wait
+            and self._saves < state.plan.waits_until
+        ):
             return False
         elif route.obstacle:
             state.row.kept_because = route.obstacle
         elif route.cost_per_byte > entry.cost_per_byte:
             heapq.heappush(self._candidates, entry._replace(cost_per_byte=route.cost_per_byte))
-        elif route.segment_bytes > max(SEGMENT_SHARE * kept, LARGEST * self._largest_segment):
+        elif route.segment_bytes > self._most_for_segment():
             state.row.kept_because = KeptBecause.PEAK
-            return False
+            heapq.heappush(self._too_large, (route.segment_bytes, entry))
         elif self._take_snapshots(state, route):
             self._free(state, route)
         else:
@@ -208,10 +223,12 @@ class Budget:
                 storage = source.storage()
                 assert storage is not None
                 source.check_for_writes(tensor := tensor_on(storage, source.dtype, like))
-                if not source.is_valid or (snapshot := snapshot_of(tensor)) is None:
+                snapshot = snapshot_of(tensor) if internals.has_values(like) else tensor
+                if not source.is_valid or snapshot is None:
                     source.invalidate()
                     return False
-                plan.snapshot, source.keeps_mark = FreeableTensor.holding(snapshot), True
+                plan.snapshot = as_weight(snapshot) if plan.is_weight else snapshot
+                source.keeps_mark = True
         return True
 
     def _free(self, state: StorageState, route: "_BudgetRoute") -> None:
@@ -221,8 +238,8 @@ class Budget:
         for source in route.kept:
             plan_of(source).read_by.append(segment)
             if not source.row.is_needed and not plan_of(source).is_weight:
-                holder = source.users.alive()[0] if source.is_saved else source.plan.snapshot
-                extra_bytes += self._newly_reported(holder.tensor)
+                holder = source.users.alive()[0].tensor if source.is_saved else source.plan.snapshot
+                extra_bytes += self._newly_reported(holder)
                 source.row.is_needed = source.is_saved
         for source in (state, *route.unsaved):
             plan_of(source).segment = segment
@@ -238,7 +255,7 @@ class Budget:
 
 
 class _BudgetRoute:
-    """What freeing a storage would take. Unlike the planner's route, it has no limit to its work."""
+    """What freeing a storage would take. Unlike the planner's route, it may take any work."""
 
     def __init__(self, state: StorageState) -> None:
         self.obstacle: KeptBecause | None = None
@@ -260,9 +277,7 @@ class _BudgetRoute:
         elif nbytes * TINY < max(sizes, default=0):
             self.obstacle = KeptBecause.SMALL
         self.segment_bytes = nbytes + sum(each.nbytes for each in self.segments)
-        self.cost_per_byte = (
-            self.cost + NEIGHBOURS * sum(each.cost for each in self.segments)
-        ) / nbytes
+        self.cost_per_byte = (self.cost + sum(each.cost for each in self.segments)) / nbytes
 
     def _follow(self, state: StorageState) -> None:
         flops = state.step.flops if isinstance(state.step, CostlyStep) else 0
@@ -279,7 +294,7 @@ class _BudgetRoute:
         plan, is_in_use = plan_of(source), source.is_in_use()
         if source.is_saved and source.is_freed:
             self.segments.add(_segment_of(source))
-        elif source.is_saved or plan.snapshot:
+        elif source.is_saved or plan.snapshot is not None:
             self.kept.append(source)
         elif plan.readers and plan.segment:
             self.segments.add(plan.segment.whole())
@@ -323,15 +338,17 @@ def _formula(state: StorageState) -> Formula:
     return Formula(state.step, list(sources))
 
 
-def _reader(source: StorageState, output: int | None) -> FreeableTensor:
+def _reader(source: StorageState, output: int | None) -> Tensor | FreeableTensor:
     """Even what no node saves is computed only once, for all the formulas that read it."""
     plan = plan_of(source)
     if source.is_saved and source.is_released:
         reader = source.users.alive()[0].another()
         source.users.join(reader)
         return reader
-    if plan.snapshot:
-        reader = plan.snapshot.another()
+    if plan.snapshot is not None:
+        if plan.is_weight:
+            return plan.snapshot
+        reader = FreeableTensor.holding(plan.snapshot)
         plan.snapshot_readers.join(reader)
         return reader
     reader = FreeableTensor.holding(None)

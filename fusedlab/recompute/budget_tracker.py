@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusedlab.observe import internals, storages
 from fusedlab.recompute.budget import Budget, plan_of
-from fusedlab.recompute.costly import describe_costly
+from fusedlab.recompute.costly import CostlyStep, describe_costly
 from fusedlab.recompute.describe import SMALL, TrackedCall
 from fusedlab.recompute.internals import is_plain
 from fusedlab.recompute.planner import StorageState
@@ -65,8 +65,8 @@ class BudgetTracker(Tracker):
     def _take_mark_off(self, state: StorageState) -> None:
         """Unseen code may need the pointer. The snapshot moves, so that the original need not."""
         if state.keeps_mark and state.is_valid:
-            if snapshot := plan_of(state).snapshot:
-                storages.stop_watching(copy := snapshot.tensor.untyped_storage())
+            if (snapshot := plan_of(state).snapshot) is not None:
+                storages.stop_watching(copy := snapshot.untyped_storage())
                 self._budget.hold(copy)
             state.keeps_mark = False
 
@@ -100,7 +100,7 @@ class BudgetTracker(Tracker):
             state.is_outside = state.keeps_mark = True  # an earlier pass may have a snapshot
             plan_of(state).is_weight = stays_anyway(tensor)
             self._states[storage] = state
-            if internals.has_values(tensor):
+            if internals.has_values(result):
                 with marking:
                     state.watch(tensor)
         if state.is_outside and state.is_valid and state.dtype is tensor.dtype:
@@ -113,12 +113,12 @@ class BudgetTracker(Tracker):
         flops = product_flops(call.name, call.tensors, result) if is_product else 0
         describe_costly(call, run, result, flops, is_product)
         self._note_sources(run)
-        if run.step is None:
+        if not isinstance(run.step, CostlyStep):
             return
-        held = [
-            *call.storages,
-            *(each.untyped_storage() for each in run.sources if isinstance(each, Tensor)),
-        ]
+        private = [each.untyped_storage() for each in run.sources if isinstance(each, Tensor)]
+        if run.step.has_mask:  # whose own row counts the bits
+            self._budget.hold(private[-1], is_saved=True)
+        held = [*call.storages, *private]
         outputs = {state: -1}
         for index, (tensor, _) in enumerate(call.saved):
             if is_plain(tensor) and tensor.untyped_storage() not in held and tensor.numel():

@@ -36,6 +36,11 @@ def detached(tensor: Tensor) -> Tensor:
         return tensor.detach()
 
 
+def as_fake(meta: Tensor, like: Any) -> Tensor:
+    """A fake tensor on this one's storage. `set_` on a fake would leave the storage in a cache."""
+    return type(like)(like.fake_mode, meta, like.fake_device)
+
+
 def libraries_enabled() -> tuple[bool, bool]:
     """What `torch.backends` says of oneDNN and cuDNN, in a tenth of the time."""
     return _C._get_mkldnn_enabled(), _C._get_cudnn_enabled()

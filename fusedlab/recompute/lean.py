@@ -198,10 +198,10 @@ class LeanMode(RecomputeMode):
         steps_aside = needs_plain_saves()
         with internals.no_function_modes():
             tensors = self._tensors_to_track(args, kwargs, steps_aside)
-            if tensors and self._tracker.may_snapshot(args[0]):
-                if arguments := loss_arguments(args, kwargs):
-                    self._tracker.note_snapshot(args[0])
-                    return chunked_cross_entropy, arguments, {}
+            may_snapshot = tensors and self._tracker.may_snapshot(args[0])
+            if may_snapshot and (arguments := loss_arguments(args, kwargs)):
+                self._tracker.note_snapshot(args[0])
+                return chunked_cross_entropy, arguments, {}
         return func, args, kwargs
 
     def _tensors_to_track(

@@ -95,7 +95,8 @@ class StorageState:
                 return False
             if _are_still_referenced(originals):
                 return True
-        if storage is not None and storages.tensors_on(storage) > len(holders):
+        ours = len(holders) + (self.plan.snapshots_on(storage) if self.plan else 0)
+        if storage is not None and storages.tensors_on(storage) > ours:
             return True
         if holders:
             self.check_for_writes(holders[0].tensor)

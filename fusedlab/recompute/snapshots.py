@@ -11,6 +11,7 @@ from torch import Tensor, UntypedStorage
 
 from fusedlab.observe import internals
 from fusedlab.observe.storages import is_shared_with_outside
+from fusedlab.recompute.internals import as_fake
 
 marking = threading.Lock()  # threads share weights, and two may not mark one storage at once
 
@@ -28,9 +29,16 @@ def snapshot_of(tensor: Tensor) -> Tensor | None:
         return None
 
 
+def as_weight(snapshot: Tensor) -> Tensor:
+    """So that `measure` does not count it as held for backward."""
+    if type(snapshot) is not Tensor:
+        return snapshot
+    with internals.no_dispatch_modes():
+        return torch.nn.Parameter(snapshot, requires_grad=False)
+
+
 def tensor_on(storage: UntypedStorage, dtype: torch.dtype, like: Tensor) -> Tensor:
-    """A view of the whole storage. `like` says whether it is a fake."""
-    if internals.has_values(like):
-        with internals.no_dispatch_modes():
-            return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-    return like.detach().new_empty(0, dtype=dtype).set_(storage)
+    """A view of the whole storage. If that is a fake tensor's, `like` has to be a fake too."""
+    with internals.no_dispatch_modes():
+        tensor = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+        return as_fake(tensor, like) if tensor.is_meta else tensor

@@ -100,7 +100,7 @@ class Tracker:
 
     def note_snapshot(self, tensor: Tensor) -> None:
         if state := self._states.get(tensor.untyped_storage()):
-            state.keeps_mark = True
+            state.keeps_mark, state.step = True, None  # to free it would gain nothing now
 
     def begin(
         self,
@@ -222,9 +222,10 @@ class Tracker:
             call.describe_norm(state, result)
         else:
             call.describe_result(state, result, writes)
-        if state.step and not call.is_for_budget:
-            if kind is OpKind.JOIN or (kind is OpKind.REARRANGEMENT and _is_enlargement(state)):
-                self._keep_parts(state, call)
+        if call.is_for_budget or not state.step:
+            return
+        if kind is OpKind.JOIN or (kind is OpKind.REARRANGEMENT and _is_enlargement(state)):
+            self._keep_parts(state, call)
 
     def _note_dropout(
         self,

@@ -119,7 +119,7 @@ HIDDEN_WRITES = [
 ]
 
 
-def outcome(seed, block, costly=0.25):
+def outcome(seed, block, costly):
     """The kind of error that a program ends in or all that it computed, and the block's report."""
     choices = random.Random(seed)
     torch.manual_seed(seed)

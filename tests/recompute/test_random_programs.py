@@ -1,7 +1,9 @@
 """Whatever a program writes, it ends under `lean` as it does in stock: same error, or same bits."""
 
+import random
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -13,11 +15,14 @@ PROGRAMS = 300
 
 
 @pytest.mark.parametrize("first", [0, PROGRAMS])
-def test_random_programs_with_writes_end_as_in_stock(first):
+@pytest.mark.parametrize("has_budget", [False, True])
+def test_random_programs_with_writes_end_as_in_stock(first, has_budget):
     seen = Counter()
     for seed in range(first, first + PROGRAMS):
-        expected, _ = outcome(seed, nullcontext)
-        got, report = outcome(seed, fusedlab.lean)
+        budget = max(random.Random(seed).randint(-4000, 6000), 0) if has_budget else None
+        costly = 0.45 if has_budget else 0.2
+        expected, _ = outcome(seed, nullcontext, costly)
+        got, report = outcome(seed, partial(fusedlab.lean, budget), costly)
         if isinstance(expected, str) or isinstance(got, str):
             assert got == expected, f"seed {seed}"
             seen["version errors"] += expected.startswith("one of the variables")
@@ -28,5 +33,7 @@ def test_random_programs_with_writes_end_as_in_stock(first):
                 error.add_note(f"seed {seed}")
                 raise
             seen["ran with something freed"] += report.freed_bytes > 0
+            seen["ran a matmul again"] += "linear" in report.freed
     assert seen["version errors"] > PROGRAMS / 20
     assert seen["ran with something freed"] > PROGRAMS / 3
+    assert (seen["ran a matmul again"] > PROGRAMS / 8) == has_budget

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import signal
 import threading
 from contextlib import nullcontext
 
@@ -363,3 +365,17 @@ def test_another_function_mode_may_change_results(mode, lean_is_inside):
     (got, report), (expected, _) = step(fusedlab.lean), step(nullcontext)
     assert_same(got, expected)
     assert bool(report.freed) != (mode is DoublesGelu and lean_is_inside)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_ctrl_c_gets_its_handler_back_in_whatever_order_blocks_end(order):
+    def stage():
+        with fusedlab.lean():
+            yield
+
+    stages = [stage() for _ in order]
+    for each in stages:
+        next(each)
+    for at in order:
+        stages[at].close()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
