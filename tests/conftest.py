@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run tests that need about 10 GB")
     parser.addoption("--every-lesson", action="store_true", help="open them all in the browser")
+    parser.addoption("--trainers", action="store_true", help="run lean in Trainer and Lightning")
     parser.addoption("--stand-in", action="store_true", help="run on the stand-in accelerator")
 
 

@@ -4,7 +4,8 @@ import importlib.util
 import os
 import shutil
 from collections.abc import Callable
-from typing import TypeVar
+from importlib import import_module
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,6 +18,11 @@ def compile_obstacle(device: str = "cpu") -> str | None:
         return None if importlib.util.find_spec("triton") else "Triton is not installed"
     default = "cl" if os.name == "nt" else "g++"
     return None if shutil.which(os.environ.get("CXX", default)) else "there is no C++ compiler"
+
+
+def memory_budget(share: float) -> Any:
+    """A context in which the compiler holds only this share of what it would for backward."""
+    return import_module("torch._functorch.config").patch(activation_memory_budget=share)
 
 
 def compiled(function: F) -> F:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fusedlab.bench.compiler import compile_obstacle, compiled
+from fusedlab.bench.compiler import compile_obstacle, compiled, memory_budget
 from fusedlab.bench.result import SuiteResult
 from fusedlab.bench.timing import interleaved
 from fusedlab.memory.measure import measure
@@ -75,6 +75,11 @@ MODELS = {
     "densenet": _torchvision("densenet121", 4, "_DenseLayer"),
 }
 COMPILED = ("gpt2", "llama", "vit", "resnet50")  # each takes about a minute to compile
+CURVE = "llama"
+_MATMULS = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+]  # for selective checkpoints
 Alternative = Callable[[nn.Module, ModelCase], Callable[[Tensor], Any]]
 
 
@@ -89,19 +94,69 @@ def beside_compiler(device: str, seconds: float) -> SuiteResult:
     return _table("compile", lambda model, _: compiled(model), cases, device, seconds)
 
 
+def least_beside_checkpoints(device: str, seconds: float) -> SuiteResult:
+    return _table("checkpoint", _checkpointed, MODELS, device, seconds, budget=0)
+
+
+def curve(device: str, seconds: float) -> SuiteResult:
+    """Peak against time, at several budgets and by each other way."""
+    case, columns = MODELS[CURVE], ("way", "held", "peak", "time")
+    if not find_spec(case.library):
+        return SuiteResult(f"lean's curve (not run: pip install {case.library})", columns, ())
+    model, batch = case.build(device), case.batch(device)
+    with lean() as report:
+        loss = _loss(model, batch)
+    del loss  # the report counts only a graph that is alive
+
+    def step_of(forward: Callable[[nn.Module], Any]) -> Callable[[], None]:
+        model_copy = copy.deepcopy(model)
+        return partial(_step, model_copy, partial(_loss, forward(model_copy)), batch)
+
+    steps = {"stock": step_of(lambda model: model), "lean": step_of(lean())}
+    for share in (0.75, 0.5, 0.25, 0):
+        budget = int(share * report.held_bytes)
+        steps[f"lean, budget of {share:.0%} of that"] = step_of(lean(budget))
+    steps["checkpoints"] = step_of(partial(_checkpointed, case=case))
+    selective = partial(create_selective_checkpoint_contexts, _MATMULS)
+    steps["selective checkpoints"] = step_of(
+        partial(_checkpointed, case=case, context_fn=selective)
+    )
+    times = interleaved(steps, seconds=seconds, device=device)
+    figures = {
+        name: (*_held_and_peak(step), times[name] / times["stock"]) for name, step in steps.items()
+    }
+    obstacle = compile_obstacle(device)
+    for share in () if obstacle else (1, 0.5, 0):
+        with memory_budget(share):  # one at a time, since each has to compile anew
+            pair = {"stock": steps["stock"], "compiled": step_of(compiled)}
+            times = interleaved(pair, seconds=seconds / 4, device=device)
+            time = times["compiled"] / times["stock"]
+            figures[f"compile, memory budget {share}"] = (*_held_and_peak(pair["compiled"]), time)
+    held, peak, _ = figures["stock"]
+    rows = tuple((name, mine[0] / held, mine[1] / peak, mine[2]) for name, mine in figures.items())
+    title = f"lean's curve on {CURVE}: a training step, as a share of stock's"
+    return SuiteResult(title + (f" (no compile: {obstacle})" if obstacle else ""), columns, rows)
+
+
 def _table(
-    name: str, alternative: Alternative, cases: Mapping[str, ModelCase], device: str, seconds: float
+    name: str,
+    alternative: Alternative,
+    cases: Mapping[str, ModelCase],
+    device: str,
+    seconds: float,
+    budget: int | None = None,
 ) -> SuiteResult:
     missing = sorted({each.library for each in cases.values() if not find_spec(each.library)})
     rows: list[tuple[Any, ...]] = [
-        (model, *_compare(case, alternative, device, seconds))
+        (model, *_compare(case, alternative, device, seconds, budget))
         for model, case in cases.items()
         if case.library not in missing
     ]
     if rows:
         _, *columns = zip(*rows, strict=True)
         rows.append(("median", *map(median, columns)))
-    title = f"lean beside {name}: a training step, as a share of stock's"
+    ours = "lean" if budget is None else f"lean(budget={budget})"
+    title = f"{ours} beside {name}: a training step, as a share of stock's"
     title += f" (not all run: pip install {' '.join(missing)})" if missing else ""
     return SuiteResult(title, _columns(name), tuple(rows))
 
@@ -111,12 +166,14 @@ def _columns(alternative: str) -> tuple[str, ...]:
     return ("model", "stock held MiB", "stock peak MiB", *shares)
 
 
-def _compare(case: ModelCase, alternative: Alternative, device: str, seconds: float) -> list[float]:
+def _compare(
+    case: ModelCase, alternative: Alternative, device: str, seconds: float, budget: int | None
+) -> list[float]:
     model, batch = case.build(device), case.batch(device)
     model_copy = copy.deepcopy(model)
     steps = {
         "stock": partial(_step, model, partial(_loss, model), batch),
-        "lean": partial(_step, model, partial(_lean_loss, model), batch),
+        "lean": partial(_step, model, lean(budget)(partial(_loss, model)), batch),
         "alternative": partial(
             _step, model_copy, partial(_loss, alternative(model_copy, case)), batch
         ),
@@ -145,15 +202,10 @@ def _loss(model: Callable[[Tensor], Any], batch: Tensor) -> Tensor:
     return getattr(output, "last_hidden_state", output).square().mean()
 
 
-def _lean_loss(model: nn.Module, batch: Tensor) -> Tensor:
-    with lean():
-        return _loss(model, batch)
-
-
-def _checkpointed(model: nn.Module, case: ModelCase) -> nn.Module:
+def _checkpointed(model: nn.Module, case: ModelCase, **options: Any) -> nn.Module:
     for module in model.modules():
         if type(module).__name__ == case.block:
-            module.forward = partial(_checkpoint, module.forward)
+            module.forward = partial(_checkpoint, module.forward, **options)
     return model
 
 

@@ -17,6 +17,8 @@ SUITES: dict[str, Callable[[str, float], SuiteResult]] = {
     "channels": ops.channels,
     "models": training.whole_models,
     "lean": lean.beside_checkpoints,
+    "lean-budget": lean.least_beside_checkpoints,
+    "lean-curve": lean.curve,
     "lean-compile": lean.beside_compiler,
     "digits": training.accuracy,
     "explain": overhead.of_explain,

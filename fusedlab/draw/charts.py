@@ -97,7 +97,11 @@ def curves(
 
 
 def points(
-    spots: Mapping[str, tuple[float, float]], x_label: str, y_label: str, limit: float | None = None
+    spots: Mapping[str, tuple[float, float]],
+    x_label: str,
+    y_label: str,
+    limit: float | None = None,
+    curve: Sequence[str] = (),
 ) -> Drawing:
     """Draw a numbered point for each name, and list both its numbers in the key.
 
@@ -107,6 +111,7 @@ def points(
         spots: (x, y) for each name.
         x_label, y_label: The axes' names.
         limit: Draws a level line. Points under it are green.
+        curve: Names whose points a line joins, in this order.
 
     Returns:
         A drawing, for a panel to return.
@@ -123,6 +128,9 @@ def points(
             Line(((_LEFT, down(limit)), (_RIGHT, down(limit))), RED, 1.5, dashed=True),
             Text(_RIGHT, down(limit) + 10, f"limit: {limit:g}", 11, RED, "end"),
         )
+    if curve:
+        path = tuple((across(spots[name][0]), down(spots[name][1])) for name in curve)
+        drawing.add(Line(path, BLUE, 2.2, opacity=0.6))
     for number, (name, x, y) in enumerate(zip(spots, xs, ys, strict=True), 1):
         key = f"{name}: {number_text(x)} {x_label}, {number_text(y)} {y_label}"
         colour = BLUE if limit is None or y > limit else GREEN

@@ -118,7 +118,8 @@ class BudgetTracker(Tracker):
         private = [each.untyped_storage() for each in run.sources if isinstance(each, Tensor)]
         if run.step.has_mask:  # whose own row counts the bits
             self._budget.hold(private[-1], is_saved=True)
-        held = [*call.storages, *private]
+        # A saved copy of an argument may stand for that argument, and so be a source of the run.
+        held = [*call.storages, *private, *(copy.untyped_storage() for _, copy in call.copies)]
         outputs = {state: -1}
         for index, (tensor, _) in enumerate(call.saved):
             if is_plain(tensor) and tensor.untyped_storage() not in held and tensor.numel():
@@ -145,6 +146,9 @@ class BudgetTracker(Tracker):
 
     def _add_user(self, state: StorageState, saved: FreeableTensor) -> None:
         super()._add_user(state, saved)
+        for source in state.sources:  # as the bits of a mask, which is not a call's result
+            if isinstance(source, Tensor):
+                self._budget.hold(source.untyped_storage())
         self._budget.add(state, saved.tensor.untyped_storage())
 
 

@@ -15,10 +15,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import wraps
+from numbers import Real
 from typing import Any, cast
 
 import torch
 
+from fusedlab.draw.tables import bytes_in
 from fusedlab.observe import internals, interrupts, saved_hooks
 from fusedlab.observe.calls import RecomputeMode, needs_plain_saves
 from fusedlab.observe.internals import F
@@ -29,11 +31,10 @@ from fusedlab.recompute.internals import body_of
 from fusedlab.recompute.loss import chunked_cross_entropy, loss_arguments
 from fusedlab.recompute.report import LeanReport
 from fusedlab.recompute.rules import CallKind, classify
-from fusedlab.recompute.sizes import parse_size
 from fusedlab.recompute.tracker import Tracker
 
 
-def lean(budget: int | str | None = None) -> "LeanContext":
+def lean(budget: float | str | None = None) -> "LeanContext":
     """Use less activation memory, with the same outputs, gradients and random numbers.
 
     Put it around the forward pass, like autocast, or around a whole training loop. It frees each
@@ -67,7 +68,18 @@ def lean(budget: int | str | None = None) -> "LeanContext":
     """
     if callable(budget):
         raise TypeError("as a decorator, lean needs its brackets: @fusedlab.lean()")
-    return LeanContext(None if budget is None else parse_size(budget, "budget"))
+    return LeanContext(None if budget is None else _bytes_of(budget))
+
+
+def _bytes_of(budget: Any) -> int:
+    is_computed = isinstance(budget, Real) and not isinstance(budget, bool)
+    try:  # a number between 0 and 1 would be meant as a share
+        return bytes_in(int(budget) if is_computed and not 0 < abs(budget) < 1 else budget)
+    except (TypeError, ValueError, OverflowError) as error:
+        wanted = f'budget must be a number of bytes, or text such as "2GiB", but got {budget!r}'
+        raise (ValueError if is_computed or isinstance(budget, str) else TypeError)(
+            wanted
+        ) from error
 
 
 class LeanContext:
@@ -81,7 +93,7 @@ class LeanContext:
         if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
             raise TypeError("lean would end before this function's body runs: use `with` inside it")
 
-        @wraps(function)
+        @wraps(function, updated=())
         def decorated(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)

@@ -125,6 +125,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         outline = logits.new_zeros((), dtype=options.softmax_dtype).expand(logits.shape)
         ctx.save_for_backward(snapshot(), target, weight, total_weight, outline)
         ctx.options, ctx.original = options, weakref.ref(logits.untyped_storage())
+        ctx.logs = lambda: None
         ctx.set_materialize_grads(False)
         return loss, torch.cat(sums) if sums else None, outline
 
@@ -138,8 +139,10 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
         def gradient_of(rows: slice) -> Tensor:
             logs = logits[rows].to(options.softmax_dtype).log_softmax(1)
-            if builds_graph:
-                logs = _WithHistoryOf.apply(outline, logs)
+            if builds_graph:  # all derivatives share one tensor, so their sum rounds as in stock
+                earlier = ctx.logs()
+                logs = _WithHistoryOf.apply(outline, logs) if earlier is None else earlier
+                ctx.logs = weakref.ref(logs)
             # In the order in which the engine adds them.
             total = of_logs if of_logs is None else of_logs[rows]
             if of_sums is not None:
@@ -185,10 +188,9 @@ class _WithHistoryOf(torch.autograd.Function):
 
 
 def _has_last_use(snapshot: Tensor, original: torch.UntypedStorage | None) -> bool:
-    """A fake tensor's snapshot is on the original's storage: as the node has it, and unpacked."""
-    return original is None or (
-        original is snapshot.untyped_storage() and tensors_on(original) <= 2
-    )
+    """A fake tensor's snapshot is on the original's own storage."""
+    is_fake = original is snapshot.untyped_storage()
+    return original is None or (is_fake and tensors_on(original) == 1)
 
 
 def _plus(total: Tensor | None, term: Tensor) -> Tensor:

@@ -118,7 +118,7 @@ class Tracker:
         for tensor, storage in zip(tensors, storages, strict=True):
             if state := self._states.get(storage):
                 state.check_for_writes(tensor)
-                if state.is_watched and not only_reads and not state.keeps_mark:
+                if state.is_watched and not only_reads:
                     state.stop_watching()
                     call.unwatched.append((state, tensor))
                 if state.is_valid and state.dtype is tensor.dtype:

@@ -51,6 +51,10 @@ COSTLY = [
     lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"], w["shift"]),
     lambda w, x, y: (x.to(w["matrix"].dtype).reshape(4, -1, WIDTH) @ w["matrix"]).flatten(0, 1),
     lambda w, x, y: x.cumsum(-1),
+    lambda w, x, y: F.linear(x.float().reshape(4, -1, WIDTH).transpose(0, 1), w["matrix"]).flatten(
+        0, 1
+    ),
+    lambda w, x, y: (w["input"].reshape(4, -1, WIDTH).transpose(0, 1) @ w["matrix"]).flatten(0, 1),
     lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"]).tanh() @ w["matrix"].t(),
     lambda w, x, y: F.conv1d(x.float().t(), w["matrix"][..., None], w["shift"]).t(),
     lambda w, x, y: torch.einsum("ij,kj,kl->il", x, y.to(x), x).sigmoid(),

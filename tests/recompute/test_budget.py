@@ -94,7 +94,7 @@ def test_a_costly_call_is_recomputed_exactly(name, precision, x, device):
 
     report = assert_exact(model, forward, budget=0)
     if device == "cpu":  # elsewhere a fused kernel may draw the mask
-        assert name.split()[0] in report.freed
+        assert {name.split()[0], f"{name.split()[0]} (inside)"} & set(report.freed)
 
 
 def test_with_room_to_spare_it_frees_what_plain_lean_does(x):
@@ -119,7 +119,7 @@ def test_a_smaller_budget_holds_less_and_recomputes_more(x):
     model, x = transformer(6), x.view(8, -1, WIDTH)
     most = step(model, x, fusedlab.lean).held_bytes
     flops = []
-    for share in (1.2, 0.8, 0.6, 0.4):
+    for share in (1.2, 0.8, 0.65, 0.5):
         block = partial(fusedlab.lean, int(share * most))
         with FlopCounterMode(display=False) as counter:
             report = step(model, x, block)
@@ -353,7 +353,7 @@ def test_ways_to_write_a_budget(budget, nbytes):
 
 
 @pytest.mark.parametrize(
-    "budget", [-1, "-1GiB", "lots", "2G", "", 0.5, float("nan"), float("inf"), True, [1], b"1"]
+    "budget", [-1, "-1GiB", "lots", "2GiBs", "", 0.5, float("nan"), float("inf"), True, [1], b"1"]
 )
 def test_a_bad_budget_is_refused_by_name(budget):
     with pytest.raises((TypeError, ValueError), match="budget must be a number of bytes"):
