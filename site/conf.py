@@ -16,6 +16,7 @@ include_patterns = [
     "assignment/source/puzzles/puzzles.ipynb",
     "site/reference.md",
 ]
+exclude_patterns = [".*", "build"]  # or Sphinx walks through the environments
 
 nb_execution_mode = "off"
 nb_merge_streams = True

@@ -3,7 +3,7 @@ import io
 import pytest
 from PIL import Image
 
-from fusedlab.draw.charts import bars, curves, points
+from fusedlab.draw.charts import bars, curves, points, roofline
 from fusedlab.draw.drawing import Box, Line
 from fusedlab.draw.raster import as_png
 from fusedlab.draw.tables import size
@@ -55,3 +55,12 @@ def test_one_far_point_does_not_squeeze_the_others():
 
 def test_a_size_shows_a_quarter():
     assert [size(int(n * 2**20)) for n in (7.25, 7.5, 7.31)] == ["7.25 MiB", "7.5 MiB", "7.3 MiB"]
+
+
+def test_a_roofline_gives_each_operations_share_of_the_lower_limit():
+    operations = {"relu": (1e6, 8e6, 8e-4), "matmul": (1e9, 1e7, 4e-2)}
+    svg = roofline(1e11, 2e10, operations).svg()
+    assert "relu: 0.125 FLOPs per byte, 1.25 GFLOP/s, 50% of the roof" in svg
+    assert "matmul: 100 FLOPs per byte, 25 GFLOP/s, 25% of the roof" in svg
+    with pytest.raises(ValueError, match="positive"):
+        roofline(1e11, 2e10, {"copy": (0, 8e6, 1e-3)})
