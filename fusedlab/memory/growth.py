@@ -70,6 +70,7 @@ class GrowthRecorder(Observer):
         self._ran: dict[Site, None] = {}
         self._oldest_used = 0  # the step of the oldest node that this backward pass has run
         self._has_trained = False  # since the last step ended
+        self._last_ended_by_optimizer = False
         self._model_loops: set[object] = set()
 
     @interrupt_safe
@@ -152,10 +153,7 @@ class GrowthRecorder(Observer):
     def end_step(self, by: Optimizer | Site | None) -> None:
         if not self.steps:
             self._find_older_tensors()
-        due = [site for site in self._ran if self._has_trained or not site.waits_for_backward]
-        risen = [site for site in due if site.end_run(self.step)]
-        for site in due:
-            del self._ran[site]
+        risen, self._last_ended_by_optimizer = self._end_runs(), isinstance(by, Optimizer)
         self.step += 1
         self._arrivals.clear()
         self.curve.add(StepSample(self.steps, +self.alive))
@@ -165,9 +163,18 @@ class GrowthRecorder(Observer):
             listener.step_ended(risen, by)
 
     def end_last_step(self) -> None:
-        """Unless only a few calls have come since a step ended, as after a training loop."""
-        if any(site.runs for site in self._ran):
+        """What comes after an optimizer's last step, such as logging, belongs to that step."""
+        if self._last_ended_by_optimizer:
+            self._end_runs()
+        elif any(site.runs for site in self._ran):
             self.end_step(None)
+
+    def _end_runs(self) -> list[Site]:
+        """The sites that have risen."""
+        due = [site for site in self._ran if self._has_trained or not site.waits_for_backward]
+        for site in due:
+            del self._ran[site]
+        return [site for site in due if site.end_run(self.step)]
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._has_trained = True

@@ -104,6 +104,7 @@ class _Suspect:
     shares: dict[Site, _Share]
     example: str | None = None
     made_last_at: Place | None = None  # the tensor that is kept
+    kept_at: Place | None = None  # as seen under an earlier name
     cycle: Cycle | None = None
     limit: int | None = None
     look: int = 0  # the one at which it was seen
@@ -206,6 +207,7 @@ class LeakFinder(GrowthListener):
                 if _size(other, shared) > _size(suspect, shared):
                     continue  # two holders, such as a loop that has ended and one that runs
                 del self._suspects[other_key]
+                suspect.kept_at = other.kept_at or self.follower.kept_at.get(other.name or "")
                 if other.name and ".__" in (suspect.name or ""):
                     suspect.name = other.name
         self._suspects[key] = suspect
@@ -225,7 +227,7 @@ class LeakFinder(GrowthListener):
         for site, count in sizes.items():
             lines[_line_of(site)] += count
         largest = max(sizes, key=lambda site: (lines[_line_of(site)], sizes[site]))
-        kept_at = self.follower.kept_at.get(suspect.name or "")
+        kept_at = self.follower.kept_at.get(suspect.name or "") or suspect.kept_at
         kept_at = suspect.cycle.place if suspect.cycle else kept_at or suspect.made_last_at
         cause, fix = _advice(suspect, has_bytes=rate >= _FEWEST_BYTES)
         return Leak(
