@@ -18,7 +18,7 @@ from fusedlab.lab.kernels import inductor_calls, kernel_source
 from fusedlab.lab.outcomes import gradients
 from fusedlab.lab.panels import panel, show
 from fusedlab.lab.stepping import stepper
-from fusedlab.lab.summaries import agree, cost, dissect, memory, ranking, time_steps, times
+from fusedlab.lab.summaries import agree, cost, dissect, growth, memory, ranking, time_steps, times
 from fusedlab.memory.traffic import bytes_moved
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "exercise",
     "experiment",
     "gradients",
+    "growth",
     "guess",
     "inductor_calls",
     "kernel_source",

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fusedlab.bench.timing import interleaved
-from fusedlab.draw.charts import bars
+from fusedlab.draw.charts import bars, curves
 from fusedlab.draw.drawing import Drawing
 from fusedlab.draw.tables import size
 from fusedlab.lab.blocks import Block, Verdict, code, table
 from fusedlab.lab.results import as_blocks
+from fusedlab.memory.find_leaks import LeakReport
 from fusedlab.memory.measure import MemoryReport, compare, measure
 
 _PARTS = {
@@ -155,6 +156,37 @@ def memory(reports: Mapping[str, MemoryReport], holders: bool = False) -> list[B
 class Cost(NamedTuple):
     ms: float
     mib: float  # at the peak, with the weights and the optimizer's state
+
+
+def growth(reports: Mapping[str, LeakReport]) -> object:
+    """Show how memory grows in several runs: a verdict on the first, and a curve for each.
+
+    Args:
+        reports: Results of `fusedlab.find_leaks`, by name.
+
+    Returns:
+        What a panel may return. Each curve starts at zero.
+
+    Raises:
+        Exception: The error that ended one of the runs.
+
+    Example:
+        >>> shown = lab.growth({"nothing": fusedlab.find_leaks(lambda: None)})
+    """
+    for error in filter(None, (report.error for report in reports.values())):
+        raise error
+    totals = {k: [s.bytes.total() for s in each.over_steps] for k, each in reports.items()}
+    lines = {k: [(count - line[0]) / 2**20 for count in line] for k, line in totals.items()}
+    first, steps = (
+        next(iter(reports.values())),
+        max((r.over_steps for r in reports.values()), key=len),
+    )
+    is_clean = first.verdict.startswith("No leak found")
+    return (
+        Verdict(first.verdict, False if first.leaks else is_clean or None),
+        curves([sample.step for sample in steps], lines, "step", "MiB more than after step 1"),
+        *(f"{leak.cause} {leak.fix}" for leak in first.leaks),
+    )
 
 
 def cost(step: Callable[[], object]) -> Cost:

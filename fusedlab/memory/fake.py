@@ -34,6 +34,7 @@ from fusedlab.memory.fake_cleanup import has_fake, keeping_generators, leaving_n
 from fusedlab.memory.fake_patches import run_as_on_cuda, training_code_runs
 from fusedlab.memory.reach import older_saves, within_reach
 from fusedlab.memory.recorder import MemoryRecorder
+from fusedlab.memory.scratch import convolution_scratch
 from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace, RunningNode
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Interceptor, watching
@@ -56,7 +57,7 @@ def run_fake(run: Callable[[], object], root: FrameType, like_cuda: bool) -> Usa
     log: AllocationLog = []
     trace = MemoryTrace(log.append, lambda tensor: id(internals.storage_of(tensor)))
     recorder = _FakeRecorder(root, trace, like_cuda)
-    counter = _StorageCounter(recorder, log)
+    counter = _StorageCounter(recorder, log, like_cuda)
     reached = within_reach(run)
     for older in older_saves(reached):
         trace.add_older(*older)
@@ -238,7 +239,7 @@ class _FakeRecorder(MemoryRecorder):
                 "what cuDNN keeps for a recurrent layer, which only a GPU can tell"
             )
         elif call.name.startswith("conv"):
-            self.trace.cannot_count("the scratch memory of convolutions")
+            self.trace.cannot_count("some of the scratch memory of convolutions")
         elif call.name == "scaled_dot_product_attention" and _is_masked_by_transformers(call):
             self.trace.cannot_count(
                 "what transformers saves by dropping a needless attention mask, which it does "
@@ -257,9 +258,9 @@ class _FakeRecorder(MemoryRecorder):
 class _StorageCounter(TorchDispatchMode):
     """Misses what a kernel allocates for itself, which is why the result is an estimate."""
 
-    def __init__(self, recorder: MemoryRecorder, log: AllocationLog) -> None:
+    def __init__(self, recorder: MemoryRecorder, log: AllocationLog, like_cuda: bool) -> None:
         super().__init__()
-        self._recorder, self._log = recorder, log
+        self._recorder, self._log, self._like_cuda = recorder, log, like_cuda
         self.alive = StorageTable[tuple[int, int]](lambda each: self._add(each[0], -each[1]))
 
     @classmethod
@@ -285,6 +286,10 @@ class _StorageCounter(TorchDispatchMode):
                 if storage is not None and storage not in inputs and storage not in self.alive:
                     self.alive[storage] = allocation = id(storage), storage.nbytes()
                     self._add(*allocation)
+        if func is torch.ops.aten.convolution_backward.default and not self._like_cuda:
+            scratch = convolution_scratch(args)
+            self._add(id(self), scratch)
+            self._add(id(self), -scratch)
         return result
 
     def _add(self, address: int, size: int) -> None:

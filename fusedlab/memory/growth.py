@@ -16,6 +16,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
+from itertools import compress
 from types import FrameType
 from typing import Any
 
@@ -36,6 +37,7 @@ from fusedlab.observe.storages import StorageTable
 from fusedlab.observe.syntax import nodes_at
 from fusedlab.observe.variables import variable_name
 
+_GRADIENT_ACCESS = (Op.GRAD, Op.SET_GRAD)
 _CHECKS_FOR_A_CYCLE = 2  # the first runs of a site, since each check walks the graph
 
 
@@ -108,17 +110,17 @@ class GrowthRecorder(Observer):
         )
 
     def before(self, call: Call) -> None:
-        place = self._locator.here()
-        site = call.notes = self.sites.get(place) or self.sites.setdefault(place, Site(place))
         is_outermost = not self._open_calls
         self._open_calls += 1
-        if not self._backwards and place and not place.in_optimizer:
-            self._arrive(site, place, call)
+        if call.name not in _GRADIENT_ACCESS:
+            site = call.notes = self._site_here()
+            if not self._backwards and site.place and not site.place.in_optimizer:
+                self._arrive(site, site.place, call)
+            for tensor in call.tensors:
+                self._read(tensor, site)
         if is_outermost and call.kind == "op" and threading.get_ident() == self._thread:
             for listener in self.listeners:
                 listener.between_calls()
-        for tensor in call.tensors:
-            self._read(tensor, site)
         if call.kind == "backward":
             self._backwards += 1
             self._oldest_used = self.step
@@ -127,23 +129,22 @@ class GrowthRecorder(Observer):
     def after(self, call: Call, result: Any) -> None:
         self._end(call)
         site, results = call.notes, tensors_in(result)
-        is_written = call.name == Op.SET_ITEM or any(
-            t is results[0] for t in call.tensors[:1] if results
-        )
-        if is_written:
-            results += map(internals.base_of, call.tensors[:1])
-        if call.kind == "backward":
-            results += self._after_backward(call, site)
-        was_saved = is_written and (old := self._find(call.tensors[0])) and old.is_saved
-        own = [live for live in map(self._find, call.tensors) if live and live.site is site]
-        for tensor in results:
-            if (new := self._see(tensor, site)) and new not in own and new.site is site:
-                site.extends_itself |= any(
-                    0 < old.bytes < new.bytes and old.run == new.run - 1 for old in own
-                )
+        if site is None:  # most are an optimizer's, of a gradient that is known
+            if results and not self._find(result):
+                self._see(result, self._site_here())
+            return
+        first = call.tensors[0] if call.tensors else None
+        was_saved = False
+        if first is not None and (call.name == Op.SET_ITEM or result is first):
+            results = [first] if (base := internals.base_of(first)) is first else [first, base]
+            was_saved = bool((old := self._find(first)) and old.is_saved)
+        else:
+            results += self._after_backward(call, site) if call.kind == "backward" else []
+            for tensor in results:
+                self._see_result(tensor, call)
         nodes = self._see_nodes(results, site)
         if site.runs < _CHECKS_FOR_A_CYCLE and (nodes or call.name == Op.REGISTER_HOOK):
-            self._look_for_cycle(call, results, nodes, bool(was_saved))
+            self._look_for_cycle(call, results, nodes, was_saved)
         for listener in self.listeners:
             listener.call_ended()
 
@@ -167,7 +168,8 @@ class GrowthRecorder(Observer):
         if self._last_ended_by_optimizer:
             self._end_runs()
         elif any(site.runs for site in self._ran):
-            self.end_step(None)
+            self._end_runs()
+            self.step += 1  # with no sample, as the program's functions have returned
 
     def _end_runs(self) -> list[Site]:
         """The sites that have risen."""
@@ -225,6 +227,19 @@ class GrowthRecorder(Observer):
             self._blame(Cycle("grad", site.place, name), [*inputs, *gradients])
         return gradients
 
+    def _site_here(self) -> Site:
+        place = self._locator.here(ours=2)
+        return self.sites.get(place) or self.sites.setdefault(place, Site(place))
+
+    def _see_result(self, tensor: Tensor, call: Call) -> None:
+        site, alive_before = call.notes, call.notes.bytes
+        new = self._see(tensor, site)
+        if new and 0 < alive_before < site.bytes and not site.extends_itself:
+            own = (old for old in map(self._find, call.tensors) if old and old.site is site)
+            site.extends_itself = any(
+                0 < old.bytes < new.bytes and old.run == new.run - 1 for old in own
+            )
+
     def _find(self, tensor: Tensor) -> LiveStorage | None:
         return self.storages.get(internals.storage_of(tensor))
 
@@ -250,7 +265,7 @@ class GrowthRecorder(Observer):
             return
         if (
             tensor.requires_grad
-            and not tensor.is_nested
+            and not (graph.is_leaf(tensor) or tensor.is_nested)
             and (node := next(iter(graph.nodes_of([tensor])), None))
         ):
             made = self.record_of(node)
@@ -307,9 +322,11 @@ class GrowthRecorder(Observer):
 
     def _find_older_tensors(self) -> None:
         """Or a list of batches would seem to grow as the program first uses each one."""
-        for each in gc.get_objects():
-            if issubclass(type(each), Tensor) and not nn.parameter.is_lazy(each):
-                self._see(each, self.older)
+        everything = gc.get_objects()
+        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, Tensor)}
+        for tensor in compress(everything, map(kinds.__contains__, map(type, everything))):
+            if not nn.parameter.is_lazy(tensor):
+                self._see(tensor, self.older)
 
 
 @internals.never_compiled(nor_callees=True)

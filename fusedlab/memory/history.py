@@ -2,8 +2,10 @@
 
 The figures are for every step, and not only the first. So what the run leaves for the next step
 counts from the start: the optimizer's state throughout, and gradients until the step clears them.
+A run that neither steps nor clears is taken to leave that to its caller.
 """
 
+import math
 from bisect import bisect_right
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -100,7 +102,8 @@ def history_of(
             made.setdefault(piece, (change, now))
             before_clearing += now < trace.gradients_cleared
     left = sum(p.bytes for s, p in pieces.items() if s.part is BudgetPart.GRADIENTS and s.stays)
-    stacks = _as_in_a_later_step(stacks, left, before_clearing)
+    is_whole_step = trace.has_stepped or trace.gradients_cleared < math.inf
+    stacks = _as_in_a_later_step(stacks, left * is_whole_step, before_clearing)
     peak = stacks.index(max(stacks, key=sum))
     at_peak = {piece: is_temporary for at, piece, is_temporary in changes if at <= peak}
     temporaries = _by_maker([made[piece] for piece, is_it in at_peak.items() if is_it], trace.calls)

@@ -197,6 +197,11 @@ class LeakFinder(GrowthListener):
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
         """After a `return`, a pile may go by another name. One that the user could type stays."""
+        earlier = [
+            each for each in self._suspects.values() if each.name and each.look < suspect.look
+        ]
+        if key is None and any(each.shares.keys() & suspect.shares.keys() for each in earlier):
+            return  # it has been handed to the caller
         for other_key, other in list(self._suspects.items()):
             shared = other.shares.keys() & suspect.shares.keys()
             if not any(_is_current(site, other) for site in other.shares):

@@ -324,6 +324,7 @@ class _Owners:
             storage.stays = True
 
     def after_step(self, optimizer: Optimizer) -> None:
+        self._trace.has_stepped = True
         self._assign(tensors_in(list(optimizer.state.values())), BudgetPart.OPTIMIZER)
 
     def forget(self) -> None:

@@ -110,6 +110,7 @@ class MemoryTrace:
         self.spans: list[HeldSpan] = []
         self.calls: list[CallStart] = []
         self.gradients_cleared = math.inf  # the tick at which that first happens
+        self.has_stepped = False
         self.unseen: list[str] = []
         self.is_open = True
         self._mark, self._address = mark, address

@@ -1,4 +1,4 @@
-"""Run `fusedlab explain` in a process of its own."""
+"""Run a `fusedlab` command in a process of its own."""
 
 import os
 import subprocess
@@ -12,9 +12,9 @@ import torch
 from fusedlab.cli import main
 
 
-def command(folder, *arguments, afresh=False):
+def command(folder, *arguments, afresh=False, name="explain"):
     """A fork saves importing torch. Only a new interpreter ends as Python does, with atexit."""
-    words = ["explain", *map(str, arguments)]
+    words = [name, *map(str, arguments)]
     if afresh:
         line = [sys.executable, "-m", "fusedlab", *words]
         return subprocess.run(line, cwd=folder, capture_output=True, encoding="utf-8")

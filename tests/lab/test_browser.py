@@ -23,6 +23,7 @@ MOVES = {
     "08": ("layer", "fused", "Eager moves", "Fused moves"),
     "09": ("net", "GELU", "stock 6.5", "fused 4.6"),
     "11": ("your guess", "weights", "Choose", "The answer: held activations"),
+    "19": ("keep", "loss.item()", "Leak", "No leak found"),
     "13": ("activation", "GELU", "Profiler: 2 MiB", "Profiler: 3 MiB"),
     "14": ("n", "16", "6 segments", "4 segments"),
     "16": ("bool not", None, "bool tensor", "the gradient matches"),

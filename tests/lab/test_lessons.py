@@ -104,6 +104,11 @@ PANELS = {
         "segments": ["16 layers, 4 segments .* 8 units", "36 layers, 6 segments .* 12 units"],
     },
     "17": {"relaxation": ["covers ReLU: True"]},
+    "19": {
+        "running_total": ["Leak: `total` grows by", "Leak: `total` grows with", "No leak found"],
+        "stored_slice": ["Leak: `firsts` grows by 512.0 KiB", "No leak found"],
+        "normalise": ["Leak: memory that no variable holds", "No leak found"],
+    },
 }
 SWEEP = f"""
 import sys

@@ -1,4 +1,4 @@
-"""The checks of lessons 00 to 09 and 11. Each checks just the rules that its task states."""
+"""The checks of lessons 00 to 09, 11 and 19. Each checks just the rules that its task states."""
 
 import copy
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from fusedlab.lab.exercises import rules
 from fusedlab.lab.exercises.costs import calls_of, holds_at_most, ops_of
 from fusedlab.lab.exercises.grading import Check, Miss, require
 from fusedlab.lab.exercises.rules import LARGE, Layer, leaves_input_alone, same_function
+from fusedlab.memory.find_leaks import find_leaks
 from fusedlab.memory.measure import measure
 from fusedlab.memory.traffic import bytes_moved
 
@@ -199,6 +200,27 @@ def _transformer(x: Tensor, blocks: int) -> Tensor:
     return x
 
 
+def validation(answer: Callable[..., Any]) -> None:
+    net = nn.Sequential(nn.Linear(8, 1024), nn.Tanh(), nn.Linear(1024, 256))
+    batches, results = [torch.randn(16, 8) for _ in range(12)], list[Any]()
+    report = find_leaks(lambda: results.append(answer(net, batches)))
+    if report.error:
+        raise report.error
+    (got,) = results
+    require(isinstance(got, tuple) and len(got) == 2, "Return the mean loss and the list.")
+    with torch.no_grad():
+        outputs = [net(batch) for batch in batches]
+        loss = torch.stack([each.square().mean() for each in outputs]).mean()
+        require(isinstance(got[0], (Real, Tensor)), "The mean loss must be a number.")
+        require(rules.close(torch.as_tensor(got[0]).float(), loss), "The mean loss is wrong.")
+        columns = [torch.as_tensor(each) for each in got[1]]
+        pairs = zip(columns, outputs, strict=False)
+        is_right = all(a.shape == (16,) and rules.close(a, b[:, 0]) for a, b in pairs)
+        require(is_right and len(columns) == 12, "The list must have each output's first column.")
+    for leak in report.leaks:
+        raise Miss(f"The results are right, but memory grows. {leak.cause}", report.drawing())
+
+
 CHECKS: dict[str, Check] = {
     "skip connection": skip_connection,
     "lean block": lean_block,
@@ -212,4 +234,5 @@ CHECKS: dict[str, Check] = {
     "count the bytes": count_the_bytes,
     "carried state": carried_state,
     "transformer bytes": transformer_bytes,
+    "validation": validation,
 }

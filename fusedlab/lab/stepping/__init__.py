@@ -9,7 +9,7 @@ from fusedlab.lab.stepping.narration import narrate
 from fusedlab.lab.stepping.run import run_in_steps
 
 
-def stepper(function: Function) -> Panel:
+def stepper(function: Function, adds_backward: bool = True) -> Panel:
     """A slider over one run of the function. Keep its tensors small.
 
     If the function calls no backward, one is added: from what it returns, or else from the ends of
@@ -17,6 +17,7 @@ def stepper(function: Function) -> Panel:
 
     Args:
         function: Written with `def`. It is called with no arguments.
+        adds_backward: False ends the run with the graph as forward left it.
 
     Returns:
         The panel, which is on the screen already. An error in the function is its last step.
@@ -31,7 +32,7 @@ def stepper(function: Function) -> Panel:
         ...     y += 1
     """
     with seeded():
-        run = run_in_steps(function)
+        run = run_in_steps(function, adds_backward)
 
     def body(step: int = len(run.moments)) -> object:
         now, before = run.moments[step - 1], run.moments[step - 2] if step > 1 else None

@@ -48,15 +48,15 @@ class Run(NamedTuple):
     details: list[Block]
 
 
-def run_in_steps(function: Callable[..., Any]) -> Run:
+def run_in_steps(function: Callable[..., Any], adds_backward: bool = True) -> Run:
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        follower, report = _record(function)
-    kind, (verdict,) = conclude(report, partial(_record, function), checks=[])
+        follower, report = _record(function, adds_backward)
+    kind, (verdict,) = conclude(report, partial(_record, function, adds_backward), checks=[])
     details = details_of(report) + [code(text) for text in [printed.getvalue()] if text]
     return Run(follower.lines, follower.moments, kind, verdict, details)
 
 
-def _record(function: Callable[..., Any]) -> tuple["_Follower", Explanation]:
+def _record(function: Callable[..., Any], adds_backward: bool) -> tuple["_Follower", Explanation]:
     follower, report = _Follower(Statements(function)), Explanation()
     first_node = internals.next_node_number()
     try:
@@ -64,7 +64,7 @@ def _record(function: Callable[..., Any]) -> tuple["_Follower", Explanation]:
             recording(report, sys._getframe()) as recorder,
             contextlib.closing(GraphReader(recorder.trace)) as reader,
         ):
-            follower.follow(reader)
+            follower.follow(reader, adds_backward)
     except Exception as error:
         if report.error is not error:
             raise
@@ -90,12 +90,12 @@ class _Follower(Observer):
         self._flows: dict[int, GradientFlow] = {}
         self._running: Node | None = None
 
-    def follow(self, reader: GraphReader) -> None:
+    def follow(self, reader: GraphReader, adds_backward: bool) -> None:
         self._reader = reader
         with observing(self.interceptor):
             try:
                 self._statements.reporting(self._after_statement)()
-                if not self._has_backward:
+                if adds_backward and not self._has_backward:
                     self._add_backward()
             except Exception as error:
                 if not (self.moments and self.moments[-1].has_raised):
