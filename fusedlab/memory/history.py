@@ -79,7 +79,8 @@ def history_of(
         piece.is_alive = piece.is_alive if event.is_alive is None else event.is_alive
         totals[piece.part] += piece.bytes * piece.is_alive
         is_temporary = piece.is_alive and piece.part is BudgetPart.TEMPORARIES
-        changes.append((len(samples) - (event.is_alive is None), piece, is_temporary))
+        is_saved_late = event.is_alive is None and not is_temporary  # see the loop below
+        changes.append((len(samples) - is_saved_late, piece, is_temporary))
         if event.layer is not None and not (layers and layers[-1][1] == event.layer):
             layers.append((len(samples) - 1, event.layer))
 

@@ -134,6 +134,11 @@ def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[L
         if count >= _FEWEST_RUNS or (site.extends_itself and is_latest):
             inner = (each for each in reversed(way) if len(runs[id(each)]) >= _MOST_STEPS * count)
             holders[live] = next(inner, None)
+    own_runs: defaultdict[int, set[int]] = defaultdict(set)
+    for live, holder in holders.items():
+        own_runs[id(holder)].add(live.run)
+    if not site.extends_itself:  # an object that has a pile may have the last step's tensors too
+        holders = {k: h for k, h in holders.items() if len(own_runs[id(h)]) >= _FEWEST_RUNS}
     parents = Counter(
         id(each.parent) for each in {id(h): h for h in holders.values() if h}.values()
     )

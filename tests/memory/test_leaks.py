@@ -4,6 +4,8 @@ import sys
 import textwrap
 import tracemalloc
 from collections import defaultdict
+from functools import partial
+from types import ModuleType
 
 import pytest
 import torch
@@ -16,35 +18,35 @@ from fusedlab.observe import internals
 from tests.memory.loops import HEALTHY, LEAKING, PRELUDE
 
 KIB = 2**10
+pytestmark = pytest.mark.usefixtures("small_heap")
 
 
-def run_script(source, folder):
-    (path := folder / "train.py").write_text(PRELUDE + textwrap.dedent(source))
-    code = compile(path.read_text(), str(path), "exec")
+@pytest.fixture
+def run_script(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    return partial(leaks_of, tmp_path / "train.py", vars(main))
 
-    def run():
-        exec(code, script := {"__name__": "train"})
-        ended.append(script)  # as a script's globals outlive it
 
-    ended = []
-    report = fusedlab.find_leaks(run)
+def leaks_of(path, names, source):
+    path.write_text(PRELUDE + textwrap.dedent(source))
+    report = fusedlab.find_leaks(exec, compile(path.read_text(), str(path), "exec"), names)
     assert (report.error, report.blind_spots) == (None, [])
     return report
 
 
 @pytest.mark.filterwarnings("ignore:Using backward")
 @pytest.mark.parametrize("name", LEAKING)
-def test_names_the_holder(name, tmp_path):
+def test_names_the_holder(name, run_script):
     holder, kind, source = LEAKING[name]
-    assert [(each.holder, each.kind) for each in run_script(source, tmp_path).leaks] == [
+    assert [(each.holder, each.kind) for each in run_script(source).leaks] == [
         (holder, kind)
     ]
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler")
 @pytest.mark.parametrize("name", HEALTHY)
-def test_growth_that_ends_or_is_needed_is_no_leak(name, tmp_path):
-    assert run_script(HEALTHY[name], tmp_path).leaks == []
+def test_growth_that_ends_or_is_needed_is_no_leak(name, run_script):
+    assert run_script(HEALTHY[name]).leaks == []
 
 
 def train(net, history, steps=10, device="cpu"):
@@ -105,16 +107,16 @@ def test_its_own_memory_does_not_grow_with_the_steps():
     net, x, used = nn.Linear(2, 2), torch.ones(2), []
 
     def loop():
-        for step in range(1300):
+        for step in range(800):
             net(x).sum().backward()
-            if step == 260:
+            if step == 200:
                 tracemalloc.start()
-            if step in (520, 1299):
+            if step in (500, 799):
                 used.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
 
     assert len(fusedlab.find_leaks(loop).over_steps) <= 257
-    assert used[1] - used[0] < 48 * KIB  # a full curve
+    assert used[1] - used[0] < 32 * KIB  # its curve has up to 256 points
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])

@@ -13,6 +13,7 @@ import fusedlab
 from fusedlab.bench import models
 
 MIB = 2**20
+pytestmark = pytest.mark.usefixtures("small_heap")
 BOTH = pytest.mark.parametrize("run", [fusedlab.measure, fusedlab.estimate])
 
 
