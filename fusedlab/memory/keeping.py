@@ -31,6 +31,7 @@ class LineFollower:
         self._probes: dict[str, _Probe] = {}
         self._locator, self._lines_left = Locator(), _MOST_LINES
         self._last: Place | None = None
+        self._functions: set[CodeType] = set()  # whose variables a probe reads
         self._tracer = self._trace
 
     def follow(self, name: str, holder: Found) -> None:
@@ -41,6 +42,8 @@ class LineFollower:
         ):
             return
         self.kept_at[name] = None
+        if isinstance(holder.key, Root) and isinstance(holder.key.scope, CodeType):
+            self._functions.add(holder.key.scope)
         probe = self._probes[name] = _Probe(_reader(holder))
         for frame in reversed(list(user_frames())):
             probe.state = probe.read(frame) or probe.state
@@ -54,6 +57,7 @@ class LineFollower:
 
     def stop(self) -> None:
         self._probes.clear()
+        self._functions.clear()
         if sys.gettrace() is self._tracer:
             sys.settrace(None)
             for frame in user_frames():
@@ -62,6 +66,8 @@ class LineFollower:
 
     @internals.never_compiled(nor_callees=True)
     def _trace(self, frame: FrameType, event: str, _: object) -> Any:
+        if frame.f_code in self._functions:
+            _ = frame.f_locals  # before Python 3.13 a copy, which must not keep old values alive
         if not self._probes or owner_of(frame.f_code.co_filename) is not Owner.USER:
             return None
         with internals.no_function_modes():

@@ -38,9 +38,7 @@ def leaks_of(path, names, source):
 @pytest.mark.parametrize("name", LEAKING)
 def test_names_the_holder(name, run_script):
     holder, kind, source = LEAKING[name]
-    assert [(each.holder, each.kind) for each in run_script(source).leaks] == [
-        (holder, kind)
-    ]
+    assert [(each.holder, each.kind) for each in run_script(source).leaks] == [(holder, kind)]
 
 
 @pytest.mark.filterwarnings("ignore:.*Profiler")
