@@ -102,11 +102,11 @@ def ranking(seconds: Mapping[str, float]) -> str:
 
     Example:
         >>> lab.ranking({"eager": 0.012, "fused": 0.004})
-        'The fastest here is `fused`. Times as long: `eager` 3.0.'
+        '`fused` is fastest here; `eager` takes 3.0 times as long.'
     """
     best, *others = sorted(seconds, key=seconds.__getitem__)
-    ratios = ", ".join(f"`{name}` {seconds[name] / seconds[best]:.1f}" for name in others)
-    return f"The fastest here is `{best}`." + f" Times as long: {ratios}." * bool(others)
+    slower = (f"`{n}` takes {seconds[n] / seconds[best]:.1f} times as long" for n in others)
+    return "; ".join([f"`{best}` is fastest here", *slower]) + "."
 
 
 def time_steps(steps: Mapping[str, Callable[[], object]], seconds: float = 1) -> dict[str, float]:
