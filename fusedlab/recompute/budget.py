@@ -22,7 +22,7 @@ from torch import Tensor, UntypedStorage
 from fusedlab.observe import internals
 from fusedlab.observe.storages import StorageTable
 from fusedlab.recompute.costly import CostlyStep
-from fusedlab.recompute.planner import StorageState, free, has_to_raise
+from fusedlab.recompute.planner import StorageState, has_to_raise
 from fusedlab.recompute.report import KeptBecause, ReportRow
 from fusedlab.recompute.saved import (
     DeepRecomputation,
@@ -191,7 +191,7 @@ class Budget:
     def _try(self, entry: _Entry, may_wait: bool) -> bool:
         """Free it, drop it or bring its cost up to date. False if it waits for a source."""
         state = entry.state()
-        if state is None or not state.is_saved or has_to_raise(state):
+        if state is None or not state.is_saved or has_to_raise(state.users.alive()):
             return True
         if state.is_freed:
             _segment_of(state)
@@ -243,7 +243,10 @@ class Budget:
                 source.row.is_needed = source.is_saved
         for source in (state, *route.unsaved):
             plan_of(source).segment = segment
-        free(state, recomputation := DeepRecomputation(_formula(state), state.users), extra_bytes)
+        recomputation = DeepRecomputation(_formula(state), state.users)
+        for saved in state.users.alive():
+            saved.free(recomputation)
+        state.row.kept_because, state.row.extra_bytes = None, extra_bytes
         plan_of(state).hand_over(recomputation)
         state.step, state.sources, state.parts = None, (), ()
         self.freed.add(state.row)

@@ -226,26 +226,23 @@ class _Route:
 
 
 def _free(state: StorageState, route: _Route) -> None:
-    if has_to_raise(state):
+    if has_to_raise(users := state.users.alive()):
         raise _MustKeep(KeptBecause.WRITTEN)
     if state.plan and state.plan.read_by:
         raise _MustKeep(KeptBecause.PEAK)  # it lies between two segments, so the budget decides
     if state.depth + _height(route.needs) > MAX_DEPTH:
         raise _MustKeep(KeptBecause.TOO_FAR)
-    free(state, Recomputation(_formula(state), state.users), route.extra_bytes)
+    recomputation = Recomputation(_formula(state), state.users)
+    for saved in users:
+        saved.free(recomputation)
+    state.row.kept_because, state.row.extra_bytes = None, route.extra_bytes
     state.needs = route.needs
     _deepen(state)
 
 
-def has_to_raise(state: StorageState) -> bool:
-    """Whether backward would find it overwritten, in stock and so here."""
-    return any(saved.tensor is not None and saved.is_overwritten for saved in state.users.alive())
-
-
-def free(state: StorageState, recomputation: Recomputation, extra_bytes: int) -> None:
-    for saved in state.users.alive():
-        saved.free(recomputation)
-    state.row.kept_because, state.row.extra_bytes = None, extra_bytes
+def has_to_raise(users: list[FreeableTensor]) -> bool:
+    """Whether backward would find the storage overwritten, in stock and so here."""
+    return any(saved.tensor is not None and saved.is_overwritten for saved in users)
 
 
 def _formula(state: StorageState) -> Formula:

@@ -1,7 +1,6 @@
 """What a node holds under `lean`, and how backward gets a freed tensor back."""
 
 import weakref
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -110,8 +109,10 @@ class Recomputation:
     def run(self) -> Tensor:
         # No source requires a gradient, so this makes no graph. Backward may run under vmap, as
         # for a Jacobian, but the forward pass did not.
-        with internals.no_transforms() if is_transformed() else nullcontext():
-            result: Any = self.formula.compute()
+        if is_transformed():
+            with internals.no_transforms():
+                return Recomputation.run(self)
+        result: Any = self.formula.compute()
         for saved in self.users.alive():
             saved.ready = result if saved.output is None else result[saved.output]
         return result
