@@ -72,7 +72,7 @@ CALLS = {
     "scaled_dot_product_attention dropout": lambda x, w: attention(x, dropout_p=0.3),
     "scaled_dot_product_attention math": math_attention,
     "scaled_dot_product_attention mask": lambda x, w: attention(
-        x, attn_mask=~torch.ones(128, 128, dtype=torch.bool).triu(3)
+        x, attn_mask=~torch.ones(128, 128, dtype=torch.bool, device=x.device).triu(3)
     ),
     "mean": lambda x, w: x.view(2, -1, WIDTH).mean(0),
     "unfold": lambda x, w: F.unfold(image(x), 2, stride=2),
