@@ -129,6 +129,9 @@ class LeakFinder(GrowthListener):
         if not any(site.bytes or site.nodes for site in rising):
             return
         piles = self._piles(rising, claims_on(recorder, frames, self._libraries or {}))
+        named = {site for each in self._suspects.values() if each.name for site in each.shares}
+        if None in piles and not named.isdisjoint(piles[None].members):
+            del piles[None]  # it has been handed to the caller, and keeps its name
         if None in piles and self._libraries is None:  # once, since it takes a second or two
             every = holders.library_roots()
             piles = self._piles(rising, claims_on(recorder, frames, every))
@@ -197,11 +200,6 @@ class LeakFinder(GrowthListener):
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
         """After a `return`, a pile may go by another name. One that the user could type stays."""
-        earlier = [
-            each for each in self._suspects.values() if each.name and each.look < suspect.look
-        ]
-        if key is None and any(each.shares.keys() & suspect.shares.keys() for each in earlier):
-            return  # it has been handed to the caller
         for other_key, other in list(self._suspects.items()):
             shared = other.shares.keys() & suspect.shares.keys()
             if not any(_is_current(site, other) for site in other.shares):
