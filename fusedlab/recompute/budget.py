@@ -12,6 +12,7 @@
 
 import heapq
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import count
@@ -196,7 +197,7 @@ class Budget:
         if state.is_freed:
             _segment_of(state)
         elif (
-            (route := _BudgetRoute(state)).would_wait
+            (route := _BudgetRoute(state, self._is_reported)).would_wait
             and may_wait
             and self._saves < state.plan.waits_until
         ):
@@ -251,6 +252,10 @@ class Budget:
         state.step, state.sources, state.parts = None, (), ()
         self.freed.add(state.row)
 
+    def _is_reported(self, tensor: Tensor) -> bool:
+        held = self._storages.get(tensor.untyped_storage())
+        return held is not None and held.is_reported
+
     def _newly_reported(self, tensor: Tensor) -> int:
         held = self.hold(tensor.untyped_storage())
         nbytes, held.is_reported = 0 if held.is_reported else held.nbytes, True
@@ -260,7 +265,8 @@ class Budget:
 class _BudgetRoute:
     """What freeing a storage would take. Unlike the planner's route, it may take any work."""
 
-    def __init__(self, state: StorageState) -> None:
+    def __init__(self, state: StorageState, is_held: Callable[[Tensor], bool]) -> None:
+        self._is_held = is_held  # already, as a node holds autocast's cast of a weight
         self.obstacle: KeptBecause | None = None
         self.would_wait = False  # for a source that only the program holds, and that has a step
         self.cost = 0.0
@@ -288,7 +294,7 @@ class _BudgetRoute:
         for source in state.sources:
             if isinstance(source, Tensor):
                 self.private.append(source)
-                self._own_share += source.nbytes
+                self._own_share += 0 if self._is_held(source) else source.nbytes
             elif source not in self._seen:
                 self._seen.add(source)
                 self._reach(source)

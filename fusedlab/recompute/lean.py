@@ -64,7 +64,7 @@ def lean(budget: float | str | None = None) -> "LeanContext":
         ...     loss.backward()
         ...     print(report.held_bytes // 1024, "KiB")
         72 KiB
-        48 KiB
+        41 KiB
     """
     if callable(budget):
         raise TypeError("as a decorator, lean needs its brackets: @fusedlab.lean()")

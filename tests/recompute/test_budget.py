@@ -249,6 +249,14 @@ def test_a_stale_cast_in_autocasts_cache_is_read_again(x):
     assert "tanh" in assert_exact(mlp(), forward, budget=0).freed
 
 
+def test_under_autocast_it_frees_what_is_smaller_than_the_cast_weights():
+    def forward(model):
+        with torch.autocast("cpu"):
+            return model(torch.randn(16, WIDTH))
+
+    assert assert_exact(mlp(), forward, budget=0).freed["tanh"] >= 6 * 16 * WIDTH * 2
+
+
 def test_double_backward_and_a_retained_graph(x):
     x = x.view(8, -1, WIDTH).requires_grad_()
 
