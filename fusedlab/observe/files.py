@@ -370,6 +370,7 @@ def _replaced(replacements: dict[int, Function]) -> Iterator[None]:
 
     From Python 3.13 on, a class in `glob` has names for some of them too.
     """
+    original = open
     modules = [each for each in sys.modules.copy().values() if type(each) is ModuleType]
     classes = [each for each in vars(glob).values() if isinstance(each, type)]
     with ExitStack() as stack:
@@ -380,8 +381,7 @@ def _replaced(replacements: dict[int, Function]) -> Iterator[None]:
                     stack.callback(setattr, owner, name, value)
                     setattr(owner, name, staticmethod(new) if is_static else new)
         # NumPy keeps `open` in a dict. A class's dict may not be changed behind its back.
-        originals = (each.__wrapped__ for each in replacements.values())  # type: ignore[attr-defined]
-        for table in gc.get_referrers(*originals):
+        for table in gc.get_referrers(original):
             if type(table) is dict and "__module__" not in table and "__wrapped__" not in table:
                 for key, value in table.copy().items():
                     if new := replacements.get(id(value)):

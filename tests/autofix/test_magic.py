@@ -1,5 +1,6 @@
 import linecache
 import signal
+import sys
 
 import pytest
 import torch
@@ -16,7 +17,8 @@ SILENT = BUG.replace("y +=", "y.data +=")
 
 
 @pytest.fixture
-def shell():
+def shell(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
     shell = InteractiveShell.instance()
     shell.reset(new_session=False)
     shell.run_cell("%reload_ext fusedlab\nimport torch")
