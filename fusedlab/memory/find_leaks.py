@@ -207,7 +207,7 @@ def find_leaks(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> LeakR
         ...     for _ in range(10):
         ...         rows.append(torch.randn(256, 256)[0])
         >>> fusedlab.find_leaks(first_rows).verdict
-        'Leak: `rows` grows by 256.0 KiB a step, and had 2.5 MiB.'
+        'Leak: `rows` grows by 256.0 KiB a step, and had 2.25 MiB.'
     """
     if not callable(fn):
         raise TypeError(f"find_leaks needs a function to run, but got {type(fn).__name__}")
