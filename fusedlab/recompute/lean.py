@@ -44,7 +44,7 @@ def lean(budget: float | str | None = None) -> "LeanContext":
     Args:
         budget: The most that a forward pass may hold for backward, in bytes or as in "2GiB". To
             meet it, matmuls, convolutions and attention are recomputed too, the cheapest first.
-            0, or any budget that cannot be met, gives the least peak that `lean` can find.
+            0 gives the least peak that `lean` can find. The report says if it was not met.
 
     Returns:
         A context manager that gives a `LeanReport`. It serves any number of steps, and it is also

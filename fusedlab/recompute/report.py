@@ -121,8 +121,9 @@ class LeanReport:
             return ""
         if self.meets_budget:
             return f" That is within the budget of {size(self.budget)}."
-        start = f"The budget of {size(self.budget)} cannot be met: this" if self.budget else "This"
-        return f" {start} is the plan with the least peak that lean could find."
+        if self.budget:  # freeing began only once it was passed, so 0 can give another plan
+            return f" The budget of {size(self.budget)} was not met. budget=0 may hold less."
+        return " This is the plan with the least peak that lean could find."
 
     def _tables(self) -> list[Rows]:
         unit, scale = unit_for(max(self._bytes.values(), default=0))

@@ -161,7 +161,7 @@ def test_a_chain_peaks_near_the_square_root_of_its_length(x):
     first, second = (step(model, x, partial(fusedlab.lean, 1000)) for _ in range(2))
     assert first.held_bytes == step(model, x, least).held_bytes
     assert (first.held, first.meets_budget) == (second.held, False)
-    assert "cannot be met" in repr(first)
+    assert "was not met. budget=0 may hold less" in repr(first)
 
 
 def test_planning_grows_in_proportion_to_the_calls_and_needs_no_deep_stack():
