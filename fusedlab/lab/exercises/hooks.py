@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -63,6 +64,12 @@ def count_storages(names: Names) -> None:
         ([a[1]], [], a.nbytes, "A view keeps its whole storage alive."),
         ([a[0], a[1]], [], a.nbytes, "Views with different offsets still share one storage."),
         ([a, weight.t()], [weight, b], a.nbytes, "Leave out each storage that a weight has."),
+        (
+            [a, weight[1]],
+            [weight[2]],
+            a.nbytes,
+            "A saved tensor and a weight may start anywhere in a storage. Compare the storages.",
+        ),
         ([], [], 0, "No tensors take no bytes."),
     ]
     for tensors, weights, right, hint in cases:
@@ -149,6 +156,10 @@ def keep_and_check(names: Names) -> None:
         t[0].mul_(1)
         require(_raises(get), "After a write to `t`, the function must raise a RuntimeError.")
     require(not _raises(get_other), "A write to one tensor is no reason to refuse another.")
+    original = weakref.ref(t)
+    del t
+    hint = "The function refers to `t`, so an output and its node would keep each other alive."
+    require(original() is None, f"{hint} Detach `t` first, and use only the detached tensor.")
 
 
 def a_recipe(names: Names) -> None:
