@@ -185,6 +185,8 @@ def test_each_path_has_what_its_lessons_build_on_and_every_lesson_is_on_a_path()
             needed = links(read(name).cells[0].source.partition("It builds on")[2])
             assert needed, name
             assert set(needed) <= {start, *path[:at]}, name
+            ending = [cell.source for cell in read(name).cells if cell.cell_type == "markdown"][-1]
+            assert set(path[at + 1 : at + 2]) <= set(links(ending)), f"{name} leads to the next"
 
 
 def test_the_lab_plans_fit_their_hours():
