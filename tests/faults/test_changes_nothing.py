@@ -163,6 +163,7 @@ def test_memory_is_flat_over_a_thousand_steps():
         return len(gc.get_objects())
 
     with fusedlab.watch() as report:
+        assert [data[step] for step in range(300)]  # fills its bounded table of aliases
         train(range(200))
         tracemalloc.start()
         objects, used = train(range(200, 900)), tracemalloc.get_traced_memory()[0]
