@@ -5,7 +5,9 @@
 2. Freed tensors that come from each other are a segment, and backward brings a segment back as a
    whole. So a candidate's cost includes that of the segments which it would join.
 3. The peak is what is kept, plus the largest segment. It is least where the two are about equal,
-   so the largest may not outgrow what is kept, whatever the budget.
+   so the largest may not outgrow what is kept. Where segments end depends on when freeing began,
+   so this can stop short of a budget that another plan meets. If the pass ends near its budget,
+   segments grow as far as it takes to meet it.
 4. Some sources stay in use, as weights and masks do. They get a snapshot (`snapshots.py`).
 5. Only shapes and the order of calls count, so the plan is the same in each step and on each rank.
 """
@@ -37,6 +39,7 @@ from fusedlab.recompute.snapshots import as_weight, snapshot_of, tensor_on
 FLOPS_PER_BYTE = 10  # what it costs to write a byte, beside arithmetic
 TINY = 16  # a tensor this many times smaller than one on its route is not worth that route
 PATIENCE = 32  # saves for which a candidate waits, if it would need a snapshot of an activation
+NEAR = 2  # times the budget. In a chain, to keep half as much adds about a quarter to the peak.
 _CHECKS_PER_SAVE = 8
 
 
@@ -161,6 +164,19 @@ class Budget:
                 waiting.append(entry)
         for entry in waiting:
             heapq.heappush(self._candidates, entry)
+
+    def finish(self, held_bytes: Callable[[], int]) -> None:
+        """The end of rule 3: allow the smallest segment that was too large, and go on."""
+        self.meet(is_last_chance=True)
+        while self._too_large and self._larger_segments_would_meet_it(held_bytes()):
+            self._largest_segment = self._too_large[0][0]
+            self.meet(is_last_chance=True)
+
+    def _larger_segments_would_meet_it(self, held: int) -> bool:
+        states = (entry.state() for _, entry in self._too_large)
+        freeable = sum(state.row.nbytes for state in states if state is not None)
+        is_missed = min(held, sum(self._bytes)) > self._nbytes  # `meet` goes by the second
+        return is_missed and held - freeable <= self._nbytes and held <= NEAR * self._nbytes
 
     def _most_for_segment(self) -> int:
         """Rule 3."""

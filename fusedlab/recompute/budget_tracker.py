@@ -54,13 +54,21 @@ class BudgetTracker(Tracker):
 
     def finish(self) -> list[ReportRow]:
         self._planner.sweep()
-        self._budget.meet(is_last_chance=True)
-        budget, self._budget = self._budget, Budget(self._nbytes)
-        budget.close()
+        self._budget.finish(self._held_bytes)
+        rows = super().finish()
+        self._budget.close()
+        self._budget = Budget(self._nbytes)
+        return rows
+
+    def _report_rows(self) -> list[ReportRow]:
         # The parts of a join were counted as extra bytes, and have no row yet.
-        parts = [row for row in budget.freed if row not in self._rows]
+        parts = [row for row in self._budget.freed if row not in self._rows]
         correction = [ReportRow("lean", -row.nbytes, KeptBecause.EXTRA) for row in parts]
-        return [*super().finish(), *parts, *correction]
+        return [*super()._report_rows(), *parts, *correction]
+
+    def _held_bytes(self) -> int:
+        rows = self._report_rows()
+        return sum(row.extra_bytes if row.kept_because is None else row.nbytes for row in rows)
 
     def _take_mark_off(self, state: StorageState) -> None:
         """Unseen code may need the pointer. The snapshot moves, so that the original need not."""

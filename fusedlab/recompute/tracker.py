@@ -157,11 +157,14 @@ class Tracker:
         self._planner = Planner()
         for state in self._states.values():
             state.stop_watching()
-        rows = [*self._rows, *_untracked_rows(self._untracked.alive())]
+        rows = self._report_rows()
         for each in (self._states, self._rows, self._untracked):
             each.clear()
         self._largest = 0
         return rows
+
+    def _report_rows(self) -> list[ReportRow]:
+        return [*self._rows, *_untracked_rows(self._untracked.alive())]
 
     def _new_state(self, tensor: Tensor, maker: str) -> StorageState:
         """A call has just filled the tensor, and no one has had the chance to write to it."""

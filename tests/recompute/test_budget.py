@@ -131,6 +131,43 @@ def test_a_smaller_budget_holds_less_and_recomputes_more(x):
         assert tool(step, model, x, block).saved_bytes == pytest.approx(report.held_bytes, rel=0.1)
 
 
+class UNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv2d(n, 8, 3, padding=1), nn.BatchNorm2d(8), nn.LeakyReLU(), nn.Dropout2d(0.2)
+            )
+            for n in (3, 8, 16)
+        )
+        self.up = nn.ConvTranspose2d(8, 8, 2, 2)
+
+    def forward(self, x):
+        skip = self.blocks[0](x)
+        low = self.blocks[1](F.max_pool2d(skip, 2))
+        return self.blocks[2](torch.cat([self.up(low), skip], 1))
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"), [(UNet, (2, 3, 16, 16)), (partial(transformer, 2), (4, 12, WIDTH))]
+)
+def test_what_budget_0_meets_is_met(make, shape):
+    model, x = make(), torch.randn(shape)
+    low, high = (step(model, x, block).held_bytes for block in (least, fusedlab.lean))
+    for share in (0, 0.1, 0.3, 0.6):
+        budget = int(low + share * (high - low))
+        report = assert_exact(model, lambda model: model(x).square().mean(), budget)
+        assert report.meets_budget
+        assert report.held == step(model, x, partial(fusedlab.lean, budget)).held
+
+
+def test_a_budget_far_below_the_least_peak_does_not_raise_it(x):
+    model = mlp(100)
+    report = step(model, x, partial(fusedlab.lean, 4 * LAYER_BYTES))
+    assert not report.meets_budget
+    assert report.held_bytes >= 0.9 * step(model, x, least).held_bytes
+
+
 def test_the_cheapest_for_each_byte_goes_first(x):
     model = nn.Sequential(nn.Linear(WIDTH, 256), nn.Tanh(), nn.Linear(256, 256), nn.Tanh())
     model.append(nn.Linear(256, 1))
