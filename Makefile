@@ -3,6 +3,9 @@ BIN := .venv/bin
 GPU_TESTS := tests/ops tests/memory tests/recompute tests/rewrite \
 	$(addprefix tests/faults/,test_faults.py test_no_false_alarm.py test_cases_on_cuda.py)
 
+# These fork or search all objects, which is quick only in a process that has imported little.
+FORKING_TESTS := tests/autofix tests/cli tests/memory tests/observe
+
 # The tests need nbgrader, and `make lab` shares their environment, but not nbgrader's menus.
 define HIDE_NBGRADER
 $(BIN)/jupyter labextension disable --level=sys_prefix @jupyter/nbgrader @jupyter-notebook/lab-extension
@@ -17,7 +20,8 @@ lab: .venv/has-lab
 
 # Two workers share the cores, so their idle threads must sleep instead of spinning.
 test: .venv/has-test
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal tests
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal $(FORKING_TESTS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist worksteal tests $(addprefix --ignore=,$(FORKING_TESTS))
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q --stand-in tests
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 --dist loadfile --nbval notebooks
 

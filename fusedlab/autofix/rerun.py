@@ -167,7 +167,7 @@ class _Server:
         )
 
     def serve(self) -> None:
-        with self._overlay.installed():
+        with self._overlay.installed(has_open_files=False):  # they all lead to the null device
             self._answer([])
 
     def _answer(self, imports: list[str]) -> None:

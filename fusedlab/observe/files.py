@@ -56,11 +56,11 @@ class Overlay:
         self._opened = weakref.WeakKeyDictionary[Any, str]()
 
     @interrupt_safe
-    def installed(self) -> Iterator[None]:
+    def installed(self, has_open_files: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(self._reconnect_open_files)
             stack.callback(setattr, self, "_applies", lambda: False)  # for names bound meanwhile
-            for file in files_open_for_writing():
+            for file in files_open_for_writing() if has_open_files else ():
                 stack.callback(self._mute(file))
             stack.enter_context(_replaced(self._replacements()))
             yield

@@ -86,9 +86,11 @@ for x in torch.randn(3, 2):
 """
 
 
-@pytest.mark.parametrize("saved", ["windows", "tabs, no last line end"])
-def test_fix_never_picks_a_choice_and_applies_the_one_that_is_named(tmp_path, saved):
-    script, saved = tmp_path / "s.py", AS_SAVED[saved]
+def test_fix_never_picks_a_choice_and_applies_the_one_that_is_named(tmp_path):
+    def saved(text):
+        return AS_SAVED["windows"](text.replace("    ", "\t").rstrip())
+
+    script = tmp_path / "s.py"
     script.write_bytes(saved(STALE))
     for options in (["--json", "r.json", "--html", "r.html"], ["--choice", "9"]):
         assert command(tmp_path, "--fix", *options, "s.py").returncode == 1
