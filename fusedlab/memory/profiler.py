@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -43,6 +44,15 @@ def profiling() -> Iterator[Any]:
         # The event tree leaves out a root event on an accelerator, such as a free between two ops.
         with profiler, _C._profiler._RecordFunctionFast("fusedlab.measure"):
             yield profiler
+
+
+def ignoring_open_ranges(stop: Callable[[], None]) -> None:
+    """The profiler warns if it stops inside nested ranges, as in an optimizer's closure."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r".*profiler.collection\.cpp")
+        # A warning from C++ is given when the innermost call into PyTorch returns. So make one,
+        # or that would be the program's call.
+        _C._disabled_torch_function_impl(stop, (), (), {})
 
 
 def mark(tick: int) -> None:

@@ -58,6 +58,10 @@ class SettledStep(GrowthListener):
         self._is_due = self._is_starting = False
 
     def stop(self) -> None:
+        if self._running:
+            profiler.ignoring_open_ranges(self._stop)
+
+    def _stop(self) -> None:
         running, self._running = self._running, None
         if running and self._is_complete:
             with suppress(profiler.NothingAllocated):

@@ -152,3 +152,24 @@ def test_the_cell_magic():
     (leak,) = shell.run_cell(cell, store_history=True).result.leaks
     assert (leak.holder, leak.made_at.line, leak.kept_at.line) == ("rows", 3, 4)
     assert type(shell.run_cell("%%measure\n1 / 0").error_in_exec) is ZeroDivisionError
+
+
+def test_a_step_that_ends_inside_a_closure_gives_no_warning(recwarn):
+    net, x = nn.Linear(8, 8), torch.randn(4, 8)
+    optimizer = torch.optim.Adam(net.parameters())
+
+    def closure():
+        optimizer.zero_grad()
+        net(x).sum().backward()
+
+    def train():
+        for _ in range(4):
+            optimizer.step(closure)
+
+    torch.set_warn_always(True)  # or only the first in a process is given
+    try:
+        report = fusedlab.find_leaks(train)
+    finally:
+        torch.set_warn_always(False)
+    assert report.step.peak_bytes > 0
+    assert [str(each.message) for each in recwarn] == []
