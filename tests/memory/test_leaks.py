@@ -107,12 +107,11 @@ def test_its_own_memory_does_not_grow_with_the_steps():
     def loop():
         for step in range(800):
             net(x).sum().backward()
-            if step == 200:
-                tracemalloc.start()
             if step in (500, 799):
                 used.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
 
+    tracemalloc.start()  # before its tables are made, or to rebuild one would look like growth
     assert len(fusedlab.find_leaks(loop).over_steps) <= 257
     assert used[1] - used[0] < 32 * KIB  # its curve has up to 256 points
 
