@@ -149,12 +149,12 @@ class History:
         self._running.append(info)
 
     def _ended(self, result: Any) -> None:
-        if result and self._running and self._running[-1] is result.info:
+        if self._running and result and self._running[-1] is result.info:
             self._running.pop()
-            if not self._running:  # `%%capture` runs its body as a cell too
-                number = result.execution_count or self._shell.execution_count
-                self._typed.append((number, typed := result.info.raw_cell))
-                self._note_error(result.error_in_exec, typed, number)
+        if result and not self._running:  # `%%capture` runs its body as a cell too
+            number = result.execution_count or self._shell.execution_count
+            self._typed.append((number, typed := result.info.raw_cell.rstrip("\n")))
+            self._note_error(result.error_in_exec, typed, number)
 
     def _note_error(self, error: BaseException | None, typed: str, number: int) -> None:
         frames = walk_tb(error.__traceback__) if error else ()
