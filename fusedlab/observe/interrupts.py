@@ -32,12 +32,19 @@ T = TypeVar("T")
 # The functions of rule 2. `handle_torch_function` takes a mode off the stack, and if it were
 # interrupted it would put that mode back after our cleanup.
 _held: set[CodeType] = {handle_torch_function.__code__}
+_exits: set[CodeType] = set()
 _waiting: list["_Guard[Any]"] = []
 
 
 def holds_interrupts(function: F) -> F:
     """Defer an interrupt in this function, but not in user code that it calls (rule 2)."""
     _held.add(function.__code__)
+    return function
+
+
+def ends_a_block(function: F) -> F:
+    """Mark an `__exit__` that calls that of an `interrupt_safe` block as part of it (rule 1)."""
+    _exits.add(function.__code__)
     return function
 
 
@@ -150,7 +157,8 @@ class _Guard(Generic[T]):
 
     def _handle(self, _: int, frame: FrameType | None) -> None:
         frames = list(_outwards(frame or sys._getframe()))
-        if any(f.f_code in _EDGES and f.f_locals["self"] is self for f in frames):
+        is_ending = frame is not None and any(each.f_code in _exits for each in frames)
+        if is_ending or any(f.f_code in _EDGES and f.f_locals["self"] is self for f in frames):
             self._is_due = True
         elif frame and _is_held(frames) and not _waiting:  # a second Ctrl-C does not wait
             _waiting.append(self)

@@ -10,6 +10,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fusedlab.observe import internals
 from fusedlab.observe.interrupts import interrupt_safe
 from fusedlab.recompute import layers
 from fusedlab.recompute.describe import Private, TrackedCall
-from fusedlab.recompute.internals import TorchDispatchMode, kernel_choices
+from fusedlab.recompute.internals import kernel_choices
 from fusedlab.recompute.planner import StorageState
 from fusedlab.recompute.settings import autocast_dtype
 from fusedlab.recompute.steps import RecomputeStep, collecting_saves
@@ -39,7 +40,7 @@ class CostlyStep(RecomputeStep):
 
     def run(self, sources: list[Tensor]) -> Any:
         args, kwargs = self._arguments(sources, with_gradients=True)
-        masked = _KnownMask(sources[-1]) if self.has_mask else nullcontext()
+        masked = _known_mask()(sources[-1]) if self.has_mask else nullcontext()
         with self.settings.restored(), _restored(self.choices), masked, collecting_saves() as saves:
             result = self.func(*args, **kwargs)
         return [*saves, result.detach()]
@@ -60,24 +61,31 @@ def _in_place_of(choices: Choices, present: Choices) -> Iterator[None]:
         yield
 
 
-class _KnownMask(TorchDispatchMode):
-    """Rule 4."""
+@cache
+def _known_mask() -> Any:
+    """A dispatch mode that gives dropout the mask it had (rule 4). Its base class is private."""
+    from torch.utils._python_dispatch import TorchDispatchMode
 
-    def __init__(self, bits: Tensor) -> None:
-        super().__init__()
-        self._bits = bits
+    class KnownMask(TorchDispatchMode):
+        def __init__(self, bits: Tensor) -> None:
+            super().__init__()
+            self._bits = bits
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch would import its compiler, which takes seconds
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or PyTorch would import its compiler, which takes seconds
 
-    @internals.never_compiled(nor_callees=True)
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not torch.ops.aten.bernoulli_.float:
-            return func(*args, **(kwargs or {}))
-        noise = args[0]
-        ones_and_zeros = layers.mask_from_bits(self._bits, noise.new_ones(()))
-        return noise.copy_(ones_and_zeros.as_strided(noise.shape, noise.stride()))
+        @internals.never_compiled(nor_callees=True)
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if func is not torch.ops.aten.bernoulli_.float:
+                return func(*args, **(kwargs or {}))
+            noise = args[0]
+            ones_and_zeros = layers.mask_from_bits(self._bits, noise.new_ones(()))
+            return noise.copy_(ones_and_zeros.as_strided(noise.shape, noise.stride()))
+
+    return KnownMask
 
 
 def describe_costly(

@@ -1,14 +1,13 @@
 """The private PyTorch APIs that only `lean` needs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from fusedlab.observe import internals
 
@@ -48,26 +47,33 @@ def libraries_enabled() -> tuple[bool, bool]:
 
 def kernel_choices() -> dict[Callable[[Any], object], Any]:
     """What picks the kernel of a matmul, a convolution or attention: each setter, and its value."""
-    return {change: read() for read, change in _KERNEL_SWITCHES}
+    return {change: read() for read, change in _kernel_switches()}
 
 
 def _switch(name: str, setter: str | None = None) -> tuple[Any, Any]:
     return getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{setter or name}")
 
 
-_KERNEL_SWITCHES = [
-    *(
-        _switch(f"{kernel}_sdp_enabled", f"sdp_use_{kernel}")
-        for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
-    ),
-    *map(_switch, ("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "nnpack_enabled")),
-    *map(_switch, ("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic")),
-    _switch("cublas_allow_fp16_accumulation"),
-    *(
-        (partial(_C._get_fp32_precision_getter, *key), partial(_C._set_fp32_precision_setter, *key))
-        for key in product(("cuda", "mkldnn"), ("matmul", "conv"))
-    ),
-]
+@cache
+def _kernel_switches() -> list[tuple[Any, Any]]:
+    return [
+        *(
+            _switch(f"{kernel}_sdp_enabled", f"sdp_use_{kernel}")
+            for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable")
+        ),
+        *map(
+            _switch, ("sdp_priority_order", "math_sdp_allow_fp16_bf16_reduction", "nnpack_enabled")
+        ),
+        *map(_switch, ("cudnn_benchmark", "cudnn_deterministic", "mkldnn_deterministic")),
+        _switch("cublas_allow_fp16_accumulation"),
+        *(
+            (
+                partial(_C._get_fp32_precision_getter, *key),
+                partial(_C._set_fp32_precision_setter, *key),
+            )
+            for key in product(("cuda", "mkldnn"), ("matmul", "conv"))
+        ),
+    ]
 
 
 def dropout_probability(node: Any) -> float:

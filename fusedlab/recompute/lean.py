@@ -108,6 +108,7 @@ class LeanContext:
         return block.__enter__()
 
     @internals.never_compiled(nor_callees=True)
+    @interrupts.ends_a_block
     def __exit__(self, *error: Any) -> None:
         if not torch.compiler.is_compiling() and (
             blocks := self._blocks.get(threading.get_ident())
