@@ -21,7 +21,7 @@ def shell(monkeypatch):
     monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it
     shell = InteractiveShell.instance()
     shell.reset(new_session=False)
-    shell.run_cell("%reload_ext fusedlab\nimport torch")
+    run(shell, "%reload_ext fusedlab\nimport torch")
     return shell
 
 
