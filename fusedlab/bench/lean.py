@@ -24,6 +24,9 @@ from fusedlab.recompute.lean import lean
 _VOCABULARY = 512
 _TEXT = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 _DECODER = _TEXT | {"use_cache": False, "bos_token_id": 0, "eos_token_id": 0}
+_SMOL = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
+_SMOL |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
+_SMOL |= {"tie_word_embeddings": True, "use_cache": False}
 _T5 = {"d_model": 256, "d_ff": 1024, "num_layers": 4, "num_heads": 4}
 
 
@@ -76,26 +79,50 @@ MODELS = {
 }
 COMPILED = ("gpt2", "llama", "vit", "resnet50")  # each takes about a minute to compile
 CURVE = "llama"
-_MATMULS = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-]  # for selective checkpoints
-Alternative = Callable[[nn.Module, ModelCase], Callable[[Tensor], Any]]
+LANGUAGE_MODEL = ModelCase(  # in the shape of SmolLM2-135M
+    "transformers",
+    lambda transformers: transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOL)),
+    (4, 512),
+    "LlamaDecoderLayer",
+)
+_MATMULS = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+
+# A way to run a model. It may change the model, which is a copy.
+Way = Callable[[nn.Module], Callable[..., Any]]
+Step = Callable[[], None]
 
 
 def beside_checkpoints(device: str, seconds: float) -> SuiteResult:
-    return _table("checkpoint", _checkpointed, MODELS, device, seconds)
+    def ways(case: ModelCase) -> tuple[Way, ...]:
+        return lean(), partial(_checkpointed, case=case), lean(budget=0)
+
+    return _table(("lean", "checkpoint", "budget 0"), ways, MODELS, device, seconds)
 
 
 def beside_compiler(device: str, seconds: float) -> SuiteResult:
+    names = ("lean", "compile")
     if obstacle := compile_obstacle(device):
-        return SuiteResult(f"lean beside compile (not run: {obstacle})", _columns("compile"), ())
+        return SuiteResult(f"lean beside compile (not run: {obstacle})", _columns(names), ())
     cases = {name: MODELS[name] for name in COMPILED}
-    return _table("compile", lambda model, _: compiled(model), cases, device, seconds)
+    return _table(names, lambda _: (lean(), compiled), cases, device, seconds)
 
 
-def least_beside_checkpoints(device: str, seconds: float) -> SuiteResult:
-    return _table("checkpoint", _checkpointed, MODELS, device, seconds, budget=0)
+def language_model(device: str, seconds: float) -> SuiteResult:
+    """Peaks only, with the model's own loss over a real vocabulary."""
+    case, columns = LANGUAGE_MODEL, ("way", "peak MiB", "÷ checkpoints")
+    if not find_spec(case.library):
+        return SuiteResult(f"A language model (not run: pip install {case.library})", columns, ())
+    model, tokens = case.build(device), case.batch(device)
+
+    def peak(way: Way) -> float:
+        forward = way(copy.deepcopy(model))
+        return measure(lambda: forward(tokens, labels=tokens).loss.backward()).peak_bytes / 2**20
+
+    ways: dict[str, Way] = {"stock": _as_it_is, "lean": lean(), "budget 0": lean(budget=0)}
+    ways["checkpoints"] = partial(_checkpointed, case=case)
+    peaks = {name: peak(way) for name, way in ways.items()}
+    rows = tuple((name, mib, mib / peaks["checkpoints"]) for name, mib in peaks.items())
+    return SuiteResult("A language model: a step's peak above the weights", columns, rows)
 
 
 def curve(device: str, seconds: float) -> SuiteResult:
@@ -108,14 +135,11 @@ def curve(device: str, seconds: float) -> SuiteResult:
         loss = _loss(model, batch)
     del loss  # the report counts only a graph that is alive
 
-    def step_of(forward: Callable[[nn.Module], Any]) -> Callable[[], None]:
-        model_copy = copy.deepcopy(model)
-        return partial(_step, model_copy, partial(_loss, forward(model_copy)), batch)
-
-    steps = {"stock": step_of(lambda model: model), "lean": step_of(lean())}
+    step_of = partial(_step_of, model, batch)
+    steps = {"stock": step_of(_as_it_is), "lean": step_of(lean())}
     for share in (0.75, 0.5, 0.25, 0):
         budget = int(share * report.held_bytes)
-        steps[f"lean, budget of {share:.0%} of that"] = step_of(lean(budget))
+        steps[f"lean, budget of {share:.0%} of what it holds"] = step_of(lean(budget))
     steps["checkpoints"] = step_of(partial(_checkpointed, case=case))
     selective = partial(create_selective_checkpoint_contexts, _MATMULS)
     steps["selective checkpoints"] = step_of(
@@ -139,52 +163,41 @@ def curve(device: str, seconds: float) -> SuiteResult:
 
 
 def _table(
-    name: str,
-    alternative: Alternative,
+    names: tuple[str, ...],
+    ways: Callable[[ModelCase], tuple[Way, ...]],
     cases: Mapping[str, ModelCase],
     device: str,
     seconds: float,
-    budget: int | None = None,
 ) -> SuiteResult:
     missing = sorted({each.library for each in cases.values() if not find_spec(each.library)})
     rows: list[tuple[Any, ...]] = [
-        (model, *_compare(case, alternative, device, seconds, budget))
+        (model, *_compare(case, dict(zip(names, ways(case), strict=True)), device, seconds))
         for model, case in cases.items()
         if case.library not in missing
     ]
     if rows:
         _, *columns = zip(*rows, strict=True)
         rows.append(("median", *map(median, columns)))
-    ours = "lean" if budget is None else f"lean(budget={budget})"
-    title = f"{ours} beside {name}: a training step, as a share of stock's"
+    title = f"lean beside {names[1]}: a training step, as a share of stock's"
     title += f" (not all run: pip install {' '.join(missing)})" if missing else ""
-    return SuiteResult(title, _columns(name), tuple(rows))
+    return SuiteResult(title, _columns(names), tuple(rows))
 
 
-def _columns(alternative: str) -> tuple[str, ...]:
-    shares = (f"{who} {what}" for who in ("lean", alternative) for what in ("held", "peak", "time"))
+def _columns(names: tuple[str, ...]) -> tuple[str, ...]:
+    shares = (f"{who} {what}" for who in names for what in ("held", "peak", "time"))
     return ("model", "stock held MiB", "stock peak MiB", *shares)
 
 
-def _compare(
-    case: ModelCase, alternative: Alternative, device: str, seconds: float, budget: int | None
-) -> list[float]:
-    model, batch = case.build(device), case.batch(device)
-    model_copy = copy.deepcopy(model)
-    steps = {
-        "stock": partial(_step, model, partial(_loss, model), batch),
-        "lean": partial(_step, model, lean(budget)(partial(_loss, model)), batch),
-        "alternative": partial(
-            _step, model_copy, partial(_loss, alternative(model_copy, case)), batch
-        ),
-    }
+def _compare(case: ModelCase, ways: Mapping[str, Way], device: str, seconds: float) -> list[float]:
+    step_of = partial(_step_of, case.build(device), case.batch(device))
+    steps = {name: step_of(way) for name, way in {"stock": _as_it_is, **ways}.items()}
     times = interleaved(steps, seconds=seconds, device=device)
     stock, *others = [(*_held_and_peak(step), times[name]) for name, step in steps.items()]
     shares = [mine / usual for other in others for mine, usual in zip(other, stock, strict=True)]
     return [stock[0] / 2**20, stock[1] / 2**20, *shares]
 
 
-def _held_and_peak(step: Callable[[], None]) -> tuple[int, int]:
+def _held_and_peak(step: Step) -> tuple[int, int]:
     """The bytes that are allocated when backward begins, and at the peak."""
     measure(step)  # a compiled model compiles again for it, and traces a backward pass
     report = measure(step)
@@ -192,14 +205,23 @@ def _held_and_peak(step: Callable[[], None]) -> tuple[int, int]:
     return report.over_time[start - 1].live_bytes, report.peak_bytes
 
 
-def _step(model: nn.Module, loss: Callable[[Tensor], Tensor], batch: Tensor) -> None:
-    loss(batch).backward()
-    model.zero_grad()
+def _step_of(model: nn.Module, batch: Tensor, way: Way) -> Step:
+    forward = way(model := copy.deepcopy(model))
+
+    def step() -> None:
+        _loss(forward, batch).backward()
+        model.zero_grad()
+
+    return step
 
 
 def _loss(model: Callable[[Tensor], Any], batch: Tensor) -> Tensor:
     output = model(batch)
     return getattr(output, "last_hidden_state", output).square().mean()
+
+
+def _as_it_is(model: nn.Module) -> nn.Module:
+    return model
 
 
 def _checkpointed(model: nn.Module, case: ModelCase, **options: Any) -> nn.Module:

@@ -1,4 +1,4 @@
-"""What `explain` costs."""
+"""What `explain` and `find_leaks` cost."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,24 +9,12 @@ from fusedlab.bench import models
 from fusedlab.bench.result import SuiteResult
 from fusedlab.bench.timing import Action, interleaved
 from fusedlab.faults.explain import explain
+from fusedlab.memory.find_leaks import find_leaks
+
+STEPS = 20  # of a loop under `find_leaks`
 
 
 def of_explain(device: str, seconds: float) -> SuiteResult:
-    def resnet_step(widths: tuple[int, ...], blocks: int, batch: int) -> Callable[[], None]:
-        net, images = (
-            models.resnet(widths, blocks).to(device),
-            torch.randn(batch, 3, 32, 32, device=device),
-        )
-        labels = torch.randint(10, (batch,), device=device)
-        optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            torch.nn.functional.cross_entropy(net(images), labels).backward()
-            optimizer.step()
-
-        return step
-
     def tiny_ops(count: int) -> None:
         x = torch.ones(4, device=device, requires_grad=True)
         for _ in range(count // 2):
@@ -38,8 +26,8 @@ def of_explain(device: str, seconds: float) -> SuiteResult:
             work()
 
     workloads = {
-        "ResNet-18-like step, 32×3×32×32": resnet_step((64, 128, 256, 512), 2, 32),
-        "ResNet-20-like step, 128×3×32×32": resnet_step((16, 32, 64), 3, 128),
+        "ResNet-18-like step, 32×3×32×32": _resnet_step((64, 128, 256, 512), 2, 32, device),
+        "ResNet-20-like step, 128×3×32×32": _resnet_step((16, 32, 64), 3, 128, device),
     }
     workloads |= {f"{count:,} tiny ops": partial(tiny_ops, count) for count in (2_500, 10_000)}
     rows = []
@@ -53,3 +41,34 @@ def of_explain(device: str, seconds: float) -> SuiteResult:
         rows.append((name, ours * 1e3, ours / plain, ours / anomaly))
     columns = ("work", "explain ms", "explain ÷ plain", "explain ÷ anomaly mode")
     return SuiteResult("The cost of explain", columns, tuple(rows))
+
+
+def of_find_leaks(device: str, seconds: float) -> SuiteResult:
+    def loop(step: Action) -> None:
+        for _ in range(STEPS):
+            step()
+
+    rows = []
+    for batch in (8, 32):
+        work = partial(loop, _resnet_step((16, 32, 64), 3, batch, device))
+        steps: dict[str, Action] = {"plain": work, "find_leaks": partial(find_leaks, work)}
+        plain, ours = interleaved(steps, seconds=seconds, device=device).values()
+        rows.append((f"{STEPS} ResNet-20-like steps, {batch}×3×32×32", ours * 1e3, ours / plain))
+    columns = ("work", "find_leaks ms", "find_leaks ÷ plain")
+    return SuiteResult("The cost of find_leaks", columns, tuple(rows))
+
+
+def _resnet_step(
+    widths: tuple[int, ...], blocks: int, batch: int, device: str
+) -> Callable[[], None]:
+    net = models.resnet(widths, blocks).to(device)
+    images = torch.randn(batch, 3, 32, 32, device=device)
+    labels = torch.randint(10, (batch,), device=device)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.9)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(net(images), labels).backward()
+        optimizer.step()
+
+    return step

@@ -17,11 +17,12 @@ SUITES: dict[str, Callable[[str, float], SuiteResult]] = {
     "channels": ops.channels,
     "models": training.whole_models,
     "lean": lean.beside_checkpoints,
-    "lean-budget": lean.least_beside_checkpoints,
     "lean-curve": lean.curve,
+    "lean-language": lean.language_model,
     "lean-compile": lean.beside_compiler,
     "digits": training.accuracy,
     "explain": overhead.of_explain,
+    "leaks": overhead.of_find_leaks,
 }
 
 
