@@ -19,13 +19,12 @@ from fusedlab.autofix.compare import is_within_rounding
 from fusedlab.autofix.patch import diff_of
 from fusedlab.autofix.repairs import Repair, StaleGraph, repairs_for, without_retain_graph
 from fusedlab.autofix.source import Edit, Source, changes_of
-from fusedlab.autofix.training import Parameter, Term, Training
+from fusedlab.autofix.training import NEGLIGIBLE, Parameter, Term, Training
 from fusedlab.autofix.trial import Result
 from fusedlab.faults.causes import row_of
 from fusedlab.faults.data import Action, Choice
 
 _CUTS = (Action.DETACH, Action.DETACH_EARLIER)
-_NEGLIGIBLE = 1e-4  # a gradient this much smaller than another is only rounding
 _MOST, _MOST_OF_A_KIND, _ROUNDS = 7, 2, 4
 Pair = tuple[Term, Parameter]
 Run = Callable[..., Result]  # takes edits, and the fields of a `Plan`
@@ -194,8 +193,8 @@ class ChoiceSearch:
         of_term: dict[Term, float] = {}
         for (term, _), norm in self._largest.items():
             of_term[term] = max(of_term.get(term, 0), norm)
-        large = {p: n for p, n in self._largest.items() if n > _NEGLIGIBLE * of_term[p[0]]}
-        cancelled = {p for p, norm in large.items() if after.get(p, 0) < _NEGLIGIBLE * norm}
+        large = {p: n for p, n in self._largest.items() if n > NEGLIGIBLE * of_term[p[0]]}
+        cancelled = {p for p, norm in large.items() if after.get(p, 0) < NEGLIGIBLE * norm}
         absent = {pair for pair in before if pair not in after and self._largest[pair]}
         measured.lost = absent | (cancelled & before.keys())
         measured.gained = {pair for pair, norm in after.items() if norm and pair not in before}

@@ -4,6 +4,7 @@
    is known by its code, so it stays the same term when an edit moves or copies it.
 2. Before each backward, every term gets a backward of its own, which leaves `.grad` alone.
 3. A gradient counts once its parameter has a step. If `zero_grad` comes first, it trains nothing.
+4. Gradients that add up to zero before that step count with a norm of 0.
 """
 
 import ast
@@ -23,7 +24,7 @@ from fusedlab.observe.calls import Call, Observer
 from fusedlab.observe.fingerprints import Sketch, checksum_of, sketch_of
 from fusedlab.observe.internals import Node, base_of
 from fusedlab.observe.objects import tensors_in, walk
-from fusedlab.observe.places import Locator, Place, SourceLine
+from fusedlab.observe.places import Locator, Place, SourceLine, lines_to
 from fusedlab.observe.syntax import nodes_at
 from fusedlab.observe.variables import state_in, user_frames, variables_of
 
@@ -31,6 +32,7 @@ Term = tuple[str, ...]  # a loss term's code, and that of its callers
 _SUMS = ("Add", "Sub", "Stack", "Cat")
 _SCALINGS = ("Mul", "Div", "Neg", "Rsub", "Sum", "Mean", "Squeeze", "Unsqueeze", "View")
 UNNAMED = "other tensors"
+NEGLIGIBLE = 1e-4  # a gradient this much smaller than another is only rounding
 
 
 class Parameter(NamedTuple):
@@ -73,6 +75,18 @@ class _Leaf:
     checksum: int | None
     had_gradient: bool = False  # `.grad` was not zero after the last backward; terms may cancel
     waiting: list[Gradient] = field(default_factory=list)  # gradients that await a step
+    total: Tensor | None = None  # their sum
+
+    def add(self, gradient: Gradient, values: Tensor) -> None:
+        self.waiting.append(gradient)
+        self.total = values.to_dense() if self.total is None else self.total + values
+
+    def take(self) -> list[Gradient]:
+        """The waiting gradients, by rule 4."""
+        taken, total, self.waiting, self.total = self.waiting, self.total, [], None
+        if total is not None and sketch_of(total).norm < NEGLIGIBLE * max(g.norm for g in taken):
+            return [each._replace(norm=0.0) for each in taken]
+        return taken
 
 
 class TrainingObserver(Observer):
@@ -116,7 +130,7 @@ class TrainingObserver(Observer):
     def finish(self) -> Training:
         self._note_steps()
         if not self._has_stepped:  # the program only looks at its gradients
-            waiting = (each for leaf in self._leaves.values() for each in leaf.waiting)
+            waiting = (each for leaf in self._leaves.values() for each in leaf.take())
             self._training.gradients += [*self._unused, *waiting]
         return self._training
 
@@ -134,11 +148,9 @@ class TrainingObserver(Observer):
             is_cleared = leaf.tensor.grad is None or (leaf.had_gradient and not _has_gradient(leaf))
             if not is_cleared if key in stepped else leaf.checksum != before:
                 self._has_stepped = True
-                self._training.gradients += leaf.waiting
-                leaf.waiting = []
+                self._training.gradients += leaf.take()
             elif is_cleared:
-                self._unused += leaf.waiting
-                leaf.waiting = []
+                self._unused += leaf.take()
 
     def _measure(self, call: Call) -> None:
         """Run a backward for each term of the loss, and note each gradient's norm (rule 2)."""
@@ -165,7 +177,7 @@ class TrainingObserver(Observer):
                 if values is not None:
                     norm, is_outdated = sketch_of(values).norm, id(leaf.tensor) in outdated
                     gradient = Gradient(number, term, leaf.name, norm, is_carried, is_outdated)
-                    leaf.waiting.append(gradient)
+                    leaf.add(gradient, values)
 
     def _terms_of(
         self, roots: Iterable[GradientEdge], last_run: int
@@ -198,7 +210,7 @@ class TrainingObserver(Observer):
 
     def _term(self, node: Node) -> Term:
         if (place := self._origin(node).place) not in self._terms:
-            codes = [self._code_at(line) for line in ((place, *place.callers) if place else ())]
+            codes = [self._code_at(line) for line in lines_to(place)]
             term = self._terms[place] = tuple(part for code in codes for part in code)
             # The caller's line tells apart the losses that one function computes.
             at = 1 if place and len(codes) > 1 and codes[0][0] == "Return" else 0

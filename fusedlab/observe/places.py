@@ -61,6 +61,11 @@ class Place(SourceLine):
         return self.library or self
 
 
+def lines_to(place: Place | None) -> tuple[SourceLine, ...]:
+    """The place and its callers, the innermost first."""
+    return (place, *place.callers) if place else ()
+
+
 def where(line: SourceLine) -> str:
     if line.cell is not None:
         return f"line {line.line} of {short_name(line)}"

@@ -174,6 +174,27 @@ def test_a_cut_shows_a_term_that_stops_training_a_network_which_others_train(tmp
     assert "`policy(features).square().mean()` no longer trains `trunk`" in cut.trains
 
 
+def test_terms_that_cancel_each_other_train_nothing(tmp_path):
+    text = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(critic)
+score = critic(generator(x)).mean()
+score.backward(retain_graph=True)
+opt_d.step()
+opt_g.zero_grad()
+(-score).backward()
+opt_g.step()
+"""
+    report = report_of(text, tmp_path)
+    untrained = weights_after(START + text[: text.index("score =")], tmp_path / "untrained.py")
+    trains_nothing = []
+    for choice, (change,) in zip(report.findings[0].choices, report.patch.choices, strict=True):
+        weights = weights_after(change.new.text, tmp_path / "chosen.py")
+        trains_nothing.append(all(map(torch.equal, weights, untrained)))
+        assert choice.trains.startswith("Nothing is trained. Lost") == trains_nothing[-1]
+    assert trains_nothing == [False, False, True]
+
+
 def test_retain_graph_comes_before_create_graph(tmp_path):
     first, second, *_ = report_of(programs.RESIDUAL, tmp_path).findings[0].choices
     assert "retain_graph=True" in first.diff
