@@ -25,7 +25,7 @@ from fusedlab.faults.data import Action, EventKind, Finding, FindingKind
 from fusedlab.faults.trace import Trace
 from fusedlab.observe import graph
 from fusedlab.observe.objects import tensors_in, walk
-from fusedlab.observe.places import Place, SourceLine
+from fusedlab.observe.places import Place, lines_to
 from fusedlab.observe.variables import state_in, user_frames
 
 _LEVELS = 3  # how many of the functions that lead to the backward are edited
@@ -134,7 +134,7 @@ def repairs_for(
     `made` are the edits that the run already had. A notebook's `cells` may set a start value.
     """
     found: list[Repair | None] = []
-    for line, carried in zip(_lines(stale.backward), stale.carried, strict=False):
+    for line, carried in zip(lines_to(stale.backward), stale.carried, strict=False):
         if backward := Statement.at(line):
             found += _Repairs(finding, stale, backward, carried, made, cells).all()
     found += _retain_graph(finding)
@@ -170,7 +170,9 @@ class _Repairs:
         self._finding, self._stale, self._backward = finding, stale, backward
         self._carried, self._made, self._cells = carried, made, cells
         # A line that builds a model is no part of a forward pass.
-        computed = [p for p in stale.old if all(each.function != "__init__" for each in _lines(p))]
+        computed = [
+            p for p in stale.old if all(each.function != "__init__" for each in lines_to(p))
+        ]
         self._old, self._new = self._here(computed), self._here(stale.new)
         self._earlier = next(iter(self._here([stale.earlier_backward])), None)
         uses = self._here(each.used_at for each in finding.carriers)
@@ -508,12 +510,8 @@ def _values_for(name: str, statement: Statement) -> list[str]:
     return [ast.unparse(value) for target, value in pairs if ast.unparse(target) == name]
 
 
-def _lines(place: Place | None) -> tuple[SourceLine, ...]:
-    return (place, *place.callers) if place else ()
-
-
 def _statements(places: Iterable[Place | None]) -> list[Statement]:
-    lines = dict.fromkeys(line for place in places for line in _lines(place))
+    lines = dict.fromkeys(line for place in places for line in lines_to(place))
     return list(dict.fromkeys(filter(None, map(Statement.at, lines))))
 
 

@@ -396,15 +396,15 @@ class Cause(StrEnum):
     VIEW_OF_LEAF = "view of a leaf", CauseRow(
         error=r"a view of a leaf Variable that requires grad",
         message=_WRITES_TO + "a view of a leaf that requires grad",
-        why="It is a view of a leaf that requires grad. A write would give the leaf a history, "
-        "and its `.grad` would no longer belong to the values in it.",
+        why="A write to its view would give the leaf a history, and the leaf's `.grad` "
+        "would no longer belong to the values in it.",
         fix=_LEAF_FIX,
         lesson=_ROWS,
     )
     LEAF = "leaf", CauseRow(
         error=r"a leaf Variable that requires grad|leaf variable has been moved",
         message=_WRITES_TO + "a leaf that requires grad",
-        why="It is a leaf that requires grad. A write would give it a history, and its `.grad` "
+        why="A write would give the leaf a history, and its `.grad` "
         "would no longer belong to the values in it.",
         fix=_LEAF_FIX,
         lesson=_SAVES,

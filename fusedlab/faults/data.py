@@ -109,7 +109,7 @@ class Finding:
     Attributes:
         kind: "overwritten", "freed", "forbidden" or "silent".
         cause: A short name for what went wrong, such as "augmented assignment".
-        tensor: The tensor's name, dtype and shape.
+        tensor: The storage's name, with the dtype and shape of the saved view.
         why: Why backward needs the tensor, or why PyTorch refuses the write.
         fix: Advice, which nothing has checked.
         suggestion: The code that `fix` proposes for the write, if it proposes any.

@@ -20,7 +20,7 @@ from fusedlab.faults.trace import NodeOrigin
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call
 from fusedlab.observe.internals import Node
-from fusedlab.observe.places import Place, SourceLine
+from fusedlab.observe.places import Place, SourceLine, lines_to
 from fusedlab.observe.variables import Variable, variables_holding
 
 _FREED_ERROR = "Trying to backward through the graph a second time"
@@ -218,20 +218,16 @@ def _carrier(edge: _StaleEdge) -> Carrier:
         return Carrier(None, made_at, used_at)
     if line := _line_beside(made_at, edge.variable.line):
         # A line that builds a model says nothing of a tensor that its `__init__` made.
-        lines = _lines_of(made_at)
+        lines = lines_to(made_at)
         if all(inner.function != "__init__" for inner in lines[: lines.index(line)]):
             made_at = Place.of(line)
     return Carrier(edge.variable.name, made_at, edge.used and Place.of(edge.variable.line))
 
 
-def _lines_of(place: Place | None) -> tuple[SourceLine, ...]:
-    return (place, *place.callers) if place else ()
-
-
 def _line_beside(place: Place | None, other: SourceLine) -> SourceLine | None:
     """The line on the way to `place` that is in the same function as the other."""
     function = (other.file, other.function)
-    return next((line for line in _lines_of(place) if (line.file, line.function) == function), None)
+    return next((line for line in lines_to(place) if (line.file, line.function) == function), None)
 
 
 def _leading_to(targets: list[Node], among: set[Node]) -> set[Node]:

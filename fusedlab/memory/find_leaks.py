@@ -207,7 +207,7 @@ def find_leaks(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> LeakR
         ...     for _ in range(10):
         ...         rows.append(torch.randn(256, 256)[0])
         >>> fusedlab.find_leaks(first_rows).verdict
-        'Leak: `rows` grows by 256.0 KiB a step, and had 2.25 MiB.'
+        'Leak: `rows` grows by 256.0 KiB a step, and reached 2.25 MiB.'
     """
     if not callable(fn):
         raise TypeError(f"find_leaks needs a function to run, but got {type(fn).__name__}")
@@ -294,8 +294,10 @@ def _who(leak: Leak) -> str:
 def _headline(leak: Leak) -> str:
     who = _who(leak) if leak.holder else _who(leak).lower()
     if leak.nodes and leak.bytes_per_step < 1024:
-        return f"Leak: {who} grows with each step, and had {leak.nodes} graph nodes."
-    return f"Leak: {who} grows by {size(leak.bytes_per_step)} a step, and had {size(leak.bytes)}."
+        return f"Leak: {who} grows with each step, and reached {leak.nodes} graph nodes."
+    return (
+        f"Leak: {who} grows by {size(leak.bytes_per_step)} a step, and reached {size(leak.bytes)}."
+    )
 
 
 def _details(leak: Leak) -> list[tuple[str, str]]:

@@ -26,10 +26,10 @@ from fusedlab.observe.objects import SEQUENCES, Attribute, Found, attributes, me
 from fusedlab.observe.places import is_users_module
 from fusedlab.observe.variables import state_in, variables_of
 
-Live = LiveStorage | LiveNode
+StorageOrNode = LiveStorage | LiveNode
 _MOST_OBJECTS = 300_000
 _MOST_STEPS = 0.75  # rule 3
-_FEWEST_RUNS = 3  # that a pile spans. A variable from the last step spans two.
+_FEWEST_RUNS = 3  # that growth spans. A variable from the last step spans two.
 _HIDDEN = object()  # the key of a member for which Python has no syntax, such as a cache's entry
 _OF_IPYTHON = ("get_ipython", "exit", "quit")
 _TOOLS = tuple(f"fusedlab.{name}" for name in ("memory", "observe", "cli", "magic", "autofix"))
@@ -47,7 +47,7 @@ class Root:
         return self.name
 
 
-class Claim(NamedTuple):
+class Route(NamedTuple):
     """The tensor through which something is held."""
 
     found: Found
@@ -55,34 +55,36 @@ class Claim(NamedTuple):
 
 
 @dataclass(eq=False)
-class Pile:
+class HeldSet:
     """What one holder has. With no `holder`, no Python object leads to it."""
 
     holder: Found | None
     example: Found | None = None  # the way to one of its tensors
-    members: defaultdict[Site, list[Live]] = field(default_factory=lambda: defaultdict(list))
+    members: defaultdict[Site, list[StorageOrNode]] = field(
+        default_factory=lambda: defaultdict(list)
+    )
     graph_bytes: int = 0  # held through nodes
     view_bytes: int = 0  # of the storages that it holds directly, what its tensors do not cover
 
-    def add(self, live: Live, claim: Claim | None) -> None:
+    def add(self, live: StorageOrNode, route: Route | None) -> None:
         self.members[live.site].append(live)
-        if claim and (self.example is None or claim.is_in_graph):
-            self.example = claim.found
-        if claim and isinstance(live, LiveStorage):
-            if claim.is_in_graph:
+        if route and (self.example is None or route.is_in_graph):
+            self.example = route.found
+        if route and isinstance(live, LiveStorage):
+            if route.is_in_graph:
                 self.graph_bytes += live.bytes
             else:
-                views = (v for v in objects_to(claim.found) if isinstance(v, (Tensor, np.ndarray)))
+                views = (v for v in objects_to(route.found) if isinstance(v, (Tensor, np.ndarray)))
                 self.view_bytes += max(
                     live.bytes - min((v.nbytes for v in views), default=live.bytes), 0
                 )
 
 
-def claims_on(
+def routes_to(
     recorder: GrowthRecorder, frames: list[FrameType], more_roots: dict[Root, object]
-) -> dict[Live, Claim]:
+) -> dict[StorageOrNode, Route]:
     """Rules 1 and 2. The frames come outermost first."""
-    claims: dict[Live, Claim] = {}
+    routes: dict[StorageOrNode, Route] = {}
     carried, others = list[tuple[Node, Found]](), list[tuple[Node, Found]]()
     roots: Any = dict(_users_roots(frames)) | more_roots
     for found in walk(roots, _members, _MOST_OBJECTS):
@@ -96,17 +98,17 @@ def claims_on(
         elif hasattr(type(value), "next_functions"):
             others.append((value, found))
         if live := recorder.storages.get(storage):
-            claims.setdefault(live, Claim(found, False))
+            routes.setdefault(live, Route(found, False))
     seen: set[Node] = set()
     for starts in (carried, others):
         for each, found in _behind(recorder, deque(starts), seen):
-            claims.setdefault(each, Claim(found, True))
-    return claims
+            routes.setdefault(each, Route(found, True))
+    return routes
 
 
 def _behind(
     recorder: GrowthRecorder, waiting: deque[tuple[Node, Found]], seen: set[Node]
-) -> Iterator[tuple[Live, Found]]:
+) -> Iterator[tuple[StorageOrNode, Found]]:
     while waiting:
         node, found = waiting.popleft()
         if node in seen:
@@ -120,14 +122,16 @@ def _behind(
         waiting += ((each, found) for each in earlier if each is not None)
 
 
-def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[Live, Found | None]:
+def holders_of(
+    site: Site, lives: list[StorageOrNode], routes: dict[StorageOrNode, Route]
+) -> dict[StorageOrNode, Found | None]:
     """Rule 3, for one site's storages and nodes. It leaves out the variables of the last step."""
-    ways = {live: _way_to(claims[live].found) if live in claims else [] for live in lives}
+    ways = {live: _way_to(routes[live].found) if live in routes else [] for live in lives}
     runs: defaultdict[int, set[int]] = defaultdict(set)  # by the id of an object on the way
     for live, way in ways.items():
         for key in list(map(id, way)) or [id(None)]:
             runs[key].add(live.run)
-    holders: dict[Live, Found | None] = {}
+    holders: dict[StorageOrNode, Found | None] = {}
     for live, way in ways.items():
         count = len(runs[id(way[0] if way else None)])
         is_latest = isinstance(live, LiveStorage) and live.run >= site.runs - 1
@@ -137,7 +141,7 @@ def piles_of(site: Site, lives: list[Live], claims: dict[Live, Claim]) -> dict[L
     own_runs: defaultdict[int, set[int]] = defaultdict(set)
     for live, holder in holders.items():
         own_runs[id(holder)].add(live.run)
-    if not site.extends_itself:  # an object that has a pile may have the last step's tensors too
+    if not site.extends_itself:  # a holder may have the last step's tensors too
         holders = {k: h for k, h in holders.items() if len(own_runs[id(h)]) >= _FEWEST_RUNS}
     parents = Counter(
         id(each.parent) for each in {id(h): h for h in holders.values() if h}.values()

@@ -1,8 +1,8 @@
 """Which growth is a leak, and why.
 
 1. Holders are looked up while they are alive: when a site has risen 4, 8, 32, ... times, and last.
-2. A graph that piles up is a leak at any size, also if it is dropped after a long loop.
-3. Other tensors are a leak if they pile up to the end of their loop, by enough to matter. The bar
+2. A graph that grows is a leak at any size, also if it is dropped after a long loop.
+3. Other tensors are a leak if they grow to the end of their loop, by enough to matter. The limit
    is higher if the program reads them later, since it may be collecting its results.
 4. A container with a limit, and a state that each step reads in full, are no leak.
 """
@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from fusedlab.memory import holders
 from fusedlab.memory.growth import GrowthListener, GrowthRecorder
-from fusedlab.memory.holders import Claim, Live, Pile, claims_on, name_of, piles_of
+from fusedlab.memory.holders import HeldSet, Route, StorageOrNode, holders_of, name_of, routes_to
 from fusedlab.memory.keeping import LineFollower
 from fusedlab.memory.sites import FEWEST_RISES, Cycle, LiveNode, LiveStorage, Site
 from fusedlab.observe.objects import Found
@@ -85,19 +85,19 @@ class Holding(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """A pile's part of one site."""
+    """A holder's part of one site."""
 
     bytes: int
     nodes: int
     bytes_per_step: float
     of_level: int  # the site's, at that moment
-    part: float  # of what all piles have from the site
+    part: float  # of what all holders have from the site
     waited_for_backward: bool
 
 
 @dataclass
 class _Suspect:
-    """A pile as plain data, so that it keeps nothing alive."""
+    """A `HeldSet` as plain data, so that it keeps nothing alive."""
 
     name: str | None
     kind: LeakKind
@@ -114,7 +114,7 @@ class LeakFinder(GrowthListener):
     def __init__(self, recorder: GrowthRecorder) -> None:
         self.follower = LineFollower()
         self._recorder, self._looks = recorder, 0
-        self._libraries: dict[holders.Root, object] | None = None  # globals that lead to a pile
+        self._libraries: dict[holders.Root, object] | None = None  # globals that lead to growth
         self._suspects: dict[object, _Suspect] = {}
 
     def step_ended(self, risen: list[Site], by: Optimizer | Site | None) -> None:
@@ -128,30 +128,30 @@ class LeakFinder(GrowthListener):
         rising = {site for site in recorder.sites.values() if site.rises.count >= FEWEST_RISES}
         if not any(site.bytes or site.nodes for site in rising):
             return
-        piles = self._piles(rising, claims_on(recorder, frames, self._libraries or {}))
+        by_holder = self._by_holder(rising, routes_to(recorder, frames, self._libraries or {}))
         named = {site for each in self._suspects.values() if each.name for site in each.shares}
-        if None in piles and not named.isdisjoint(piles[None].members):
-            del piles[None]  # it has been handed to the caller, and keeps its name
-        if None in piles and self._libraries is None:  # once, since it takes a second or two
+        if None in by_holder and not named.isdisjoint(by_holder[None].members):
+            del by_holder[None]  # it has been handed to the caller, and keeps its name
+        if None in by_holder and self._libraries is None:  # once, since it takes a second or two
             every = holders.library_roots()
-            piles = self._piles(rising, claims_on(recorder, frames, every))
-            used = (holders.root_of(pile.holder) for pile in piles.values() if pile.holder)
+            by_holder = self._by_holder(rising, routes_to(recorder, frames, every))
+            used = (holders.root_of(held.holder) for held in by_holder.values() if held.holder)
             self._libraries = {root: every[root] for root in used if root in every}
-        graphs = [pile for pile in piles.values() if pile.holder and pile.graph_bytes]
-        if graphs and None in piles:  # some nodes, such as CopySlices, hide what they saved
-            largest = max(graphs, key=lambda pile: pile.graph_bytes)
-            for live in (live for lives in piles.pop(None).members.values() for live in lives):
+        graphs = [held for held in by_holder.values() if held.holder and held.graph_bytes]
+        if graphs and None in by_holder:  # some nodes, such as CopySlices, hide what they saved
+            largest = max(graphs, key=lambda held: held.graph_bytes)
+            for live in (live for lives in by_holder.pop(None).members.values() for live in lives):
                 largest.add(live, None)
         counts, self._looks = Counter[Site](), self._looks + 1
-        for pile in piles.values():
-            counts.update({site: len(lives) for site, lives in pile.members.items()})
-        for key, pile in piles.items():
-            shares = {s: _share(s, lives, counts[s]) for s, lives in pile.members.items()}
-            suspect = self._suspect(pile, shares, key if isinstance(key, Cycle) else None)
+        for held in by_holder.values():
+            counts.update({site: len(lives) for site, lives in held.members.items()})
+        for key, held in by_holder.items():
+            shares = {s: _share(s, lives, counts[s]) for s, lives in held.members.items()}
+            suspect = self._suspect(held, shares, key if isinstance(key, Cycle) else None)
             suspect.look = self._looks
             self._remember(key, suspect)
-            if follows and pile.holder and suspect.name:
-                self.follower.follow(suspect.name, pile.holder)
+            if follows and held.holder and suspect.name:
+                self.follower.follow(suspect.name, held.holder)
 
     def verdicts(self) -> tuple[list[Leak], list[tuple[Leak, str]]]:
         """The leaks, and other growth with the reason why it is none. The largest come first."""
@@ -160,46 +160,48 @@ class LeakFinder(GrowthListener):
             shares = {s: share for s, share in suspect.shares.items() if _counts(s, suspect)}
             if any(share.bytes_per_step or share.nodes for share in shares.values()):
                 leak = self._leak(replace(suspect, shares=shares))
-                if reason := self._excuse(suspect, leak, list(shares)):
+                if reason := self._why_no_leak(suspect, leak, list(shares)):
                     others.append((leak, reason))
                 else:
                     leaks.append(leak)
         leaks.sort(key=lambda leak: (-leak.bytes, -leak.nodes))
         return leaks, sorted(others, key=lambda other: -other[0].bytes)
 
-    def _piles(self, rising: set[Site], claims: dict[Live, Claim]) -> dict[object, Pile]:
+    def _by_holder(
+        self, rising: set[Site], routes: dict[StorageOrNode, Route]
+    ) -> dict[object, HeldSet]:
         """By the holder's name, or else by the cycle that holds them, or else under None."""
-        lives: defaultdict[Site, list[Live]] = defaultdict(list)
-        nodes: list[Live] = [each for each in claims if isinstance(each, LiveNode)]
+        lives: defaultdict[Site, list[StorageOrNode]] = defaultdict(list)
+        nodes: list[StorageOrNode] = [each for each in routes if isinstance(each, LiveNode)]
         for each in nodes + self._recorder.storages.values():
             if each.site in rising:
                 lives[each.site].append(each)
-        piles: dict[object, Pile] = {}
+        by_holder: dict[object, HeldSet] = {}
         for site, members in lives.items():
-            for live, holder in piles_of(site, members, claims).items():
+            for live, holder in holders_of(site, members, routes).items():
                 key = name_of(holder) if holder else site.cycle
-                piles.setdefault(key, Pile(holder)).add(live, claims.get(live))
-        return piles
+                by_holder.setdefault(key, HeldSet(holder)).add(live, routes.get(live))
+        return by_holder
 
-    def _suspect(self, pile: Pile, shares: dict[Site, _Share], cycle: Cycle | None) -> _Suspect:
-        if not (pile.holder and pile.example):
+    def _suspect(self, held: HeldSet, shares: dict[Site, _Share], cycle: Cycle | None) -> _Suspect:
+        if not (held.holder and held.example):
             return _Suspect(cycle and cycle.holder, LeakKind.CYCLE, shares, cycle=cycle)
         nbytes = sum(share.bytes for share in shares.values())
-        direct = nbytes - pile.graph_bytes
+        direct = nbytes - held.graph_bytes
         has_nodes = any(share.nodes for share in shares.values())
-        kind = LeakKind.GRAPH if has_nodes or pile.graph_bytes else LeakKind.TENSORS
-        if pile.view_bytes > nbytes / 2 and direct and not has_nodes:
+        kind = LeakKind.GRAPH if has_nodes or held.graph_bytes else LeakKind.TENSORS
+        if held.view_bytes > nbytes / 2 and direct and not has_nodes:
             kind = LeakKind.VIEW
-        name = name_of(pile.holder)
+        name = name_of(held.holder)
         if name.endswith("hooks"):
             kind = LeakKind.HOOK
-        kept = pile.example.value
+        kept = held.example.value
         live = self._recorder.record_for(kept) if isinstance(kept, Tensor) else None
         place = live.site.place if live else None
-        return _Suspect(name, kind, shares, name_of(pile.example), place, limit=_limit(pile.holder))
+        return _Suspect(name, kind, shares, name_of(held.example), place, limit=_limit(held.holder))
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
-        """After a `return`, a pile may go by another name. One that the user could type stays."""
+        """After a `return`, a holder may go by another name. One that the user could type stays."""
         for other_key, other in list(self._suspects.items()):
             shared = other.shares.keys() & suspect.shares.keys()
             if not any(_is_current(site, other) for site in other.shares):
@@ -245,7 +247,7 @@ class LeakFinder(GrowthListener):
             fix,
         )
 
-    def _excuse(self, suspect: _Suspect, leak: Leak, sites: list[Site]) -> str | None:
+    def _why_no_leak(self, suspect: _Suspect, leak: Leak, sites: list[Site]) -> str | None:
         """Rules 2 to 4."""
         if suspect.limit:
             return f"it has a limit of {suspect.limit} items"
@@ -275,12 +277,12 @@ def holdings_of(
     recorder: GrowthRecorder, frames: list[FrameType], since_start: bool = False
 ) -> list[Holding]:
     """Everything that is alive, by holder, the largest first."""
-    claims = claims_on(recorder, frames, {})
+    routes = routes_to(recorder, frames, {})
     sites: defaultdict[str | None, Counter[Site]] = defaultdict(Counter)
     for live in recorder.storages.values():
         if live.bytes and not (since_start and live.site is recorder.older):
-            claim = claims.get(live)
-            name = name_of(holders.outer_holder(claim.found)) if claim else None
+            route = routes.get(live)
+            name = name_of(holders.outer_holder(route.found)) if route else None
             sites[name][live.site] += live.bytes
     found = (Holding(k, each.total(), each.most_common(1)[0][0].place) for k, each in sites.items())
     return sorted(found, key=lambda holding: -holding.bytes)
@@ -307,13 +309,13 @@ def _counts(site: Site, suspect: _Suspect) -> bool:
     return site.is_growing or (was_long and suspect.kind is LeakKind.GRAPH)
 
 
-def _share(site: Site, lives: list[Live], in_all_piles: int) -> _Share:
+def _share(site: Site, lives: list[StorageOrNode], in_all_holders: int) -> _Share:
     storages = [live for live in lives if isinstance(live, LiveStorage)]
     nbytes, nodes = sum(live.bytes for live in storages), len(lives) - len(storages)
     rate = (
         nbytes / max(site.runs, 1) if site.extends_itself and len(storages) < 3 else _rate(storages)
     )
-    part = len(lives) / in_all_piles
+    part = len(lives) / in_all_holders
     return _Share(nbytes, nodes, rate, site.bytes + site.nodes, part, site.waits_for_backward)
 
 

@@ -67,7 +67,7 @@ class Site:
     rises: Series[Rise] = field(default_factory=Series)
     last_rise_step: int = 0
     was_released: bool = False  # most of it, since its last rise
-    waits_for_backward: bool = False  # it piles up until a backward pass uses it
+    waits_for_backward: bool = False  # it grows until a backward pass uses it
     extends_itself: bool = False  # as `bank = torch.cat([bank, x])` does
     is_read_later: bool = False
     bytes_read: int = 0  # by other sites, summed over the steps
