@@ -14,7 +14,8 @@ HEADING = """# 12 · Puzzles, for practice
 If your course has set these puzzles, fetch the notebook called *Homework: in-place puzzles*,
 and copy your answers there.
 
-It builds on lessons [04](04_half_a_tensor.ipynb) and [07](07_build_the_fused_function.ipynb)."""
+It builds on lessons [04](04_half_a_tensor.ipynb) and [07](07_build_the_fused_function.ipynb),
+but each puzzle needs only the lessons that it names."""
 # `fusedlab lessons` does not copy this file, so a class that gets only the lessons has no answers.
 ANSWERS = "[Worked answer](../assignment/source/puzzles/puzzles.ipynb#{}), in the repository."
 
