@@ -215,7 +215,8 @@ def _fake_of(mode: fake_tensor.FakeTensorMode, tensor: Tensor) -> Tensor:
     convert = partial(mode.fake_tensor_converter.from_real_tensor, mode)
     with _disable_current_modes():
         if tensor.is_meta:  # rule 4
-            fake = fake_tensor.FakeTensor(mode, tensor.detach(), _CPU)
+            fake = convert(tensor.detach())
+            fake.fake_device = _CPU
             is_weight = isinstance(tensor, nn.Parameter)
             return (nn.Parameter(fake, False) if is_weight else fake).requires_grad_(
                 tensor.requires_grad

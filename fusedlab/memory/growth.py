@@ -38,6 +38,7 @@ from fusedlab.observe.syntax import nodes_at
 from fusedlab.observe.variables import variable_name
 
 _GRADIENT_ACCESS = (Op.GRAD, Op.SET_GRAD)
+_TO_NUMPY = ("numpy", "__array__")
 _CHECKS_FOR_A_CYCLE = 2  # the first runs of a site, since each check walks the graph
 
 
@@ -118,6 +119,8 @@ class GrowthRecorder(Observer):
                 self._arrive(site, site.place, call)
             for tensor in call.tensors:
                 self._read(tensor, site)
+            if call.name in _TO_NUMPY and (live := self._find(call.tensors[0])):
+                live.site.is_read_later = True  # NumPy's reads cannot be seen
         if is_outermost and call.kind == "op" and threading.get_ident() == self._thread:
             for listener in self.listeners:
                 listener.between_calls()

@@ -1,13 +1,15 @@
 """Who holds each live storage and node, by the user's own name for it.
 
-1. The walk starts from the user's variables. Libraries' globals come second, as they take longer.
+1. The walk starts from the user's variables. Libraries' come second, as they take longer.
 2. A node belongs to the tensor that is the fewest edges from it, but a tensor that is carried from
    step to step comes first. So a hidden state is named, and not the loss that came from it.
 3. The holder is the innermost object that has the tensors of most steps: a list, not its item.
+   But if each step adds a hook, it is the table of hooks, and a tuple stands for its tensors.
 """
 
 import gc
 import sys
+import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,7 +25,7 @@ from fusedlab.memory.sites import LiveNode, LiveStorage, Site
 from fusedlab.observe import graph, internals
 from fusedlab.observe.internals import Node
 from fusedlab.observe.objects import SEQUENCES, Attribute, Found, attributes, members, walk
-from fusedlab.observe.places import is_users_module
+from fusedlab.observe.places import Owner, is_users_module, owner_of
 from fusedlab.observe.variables import state_in, variables_of
 
 StorageOrNode = LiveStorage | LiveNode
@@ -31,6 +33,7 @@ _MOST_OBJECTS = 300_000
 _MOST_STEPS = 0.75  # rule 3
 _FEWEST_RUNS = 3  # that growth spans. A variable from the last step spans two.
 _HIDDEN = object()  # the key of a member for which Python has no syntax, such as a cache's entry
+_BASE = object()  # the key of what a NumPy array views
 _OF_IPYTHON = ("get_ipython", "exit", "quit")
 _TOOLS = tuple(f"fusedlab.{name}" for name in ("memory", "observe", "cli", "magic", "autofix"))
 _TENSOR_FIELDS = ("grad", "_backward_hooks", "_post_accumulate_grad_hooks")
@@ -52,6 +55,7 @@ class Route(NamedTuple):
 
     found: Found
     is_in_graph: bool
+    covered: int = 0  # the bytes of all the tensors and arrays that view its storage
 
 
 @dataclass(eq=False)
@@ -74,10 +78,7 @@ class HeldSet:
             if route.is_in_graph:
                 self.graph_bytes += live.bytes
             else:
-                views = (v for v in objects_to(route.found) if isinstance(v, (Tensor, np.ndarray)))
-                self.view_bytes += max(
-                    live.bytes - min((v.nbytes for v in views), default=live.bytes), 0
-                )
+                self.view_bytes += max(live.bytes - route.covered, 0)
 
 
 def routes_to(
@@ -86,6 +87,7 @@ def routes_to(
     """Rules 1 and 2. The frames come outermost first."""
     routes: dict[StorageOrNode, Route] = {}
     carried, others = list[tuple[Node, Found]](), list[tuple[Node, Found]]()
+    covered = Counter[StorageOrNode]()
     roots: Any = dict(_users_roots(frames)) | more_roots
     for found in walk(roots, _members, _MOST_OBJECTS):
         value, storage = found.value, None
@@ -97,13 +99,24 @@ def routes_to(
             storage = value
         elif hasattr(type(value), "next_functions"):
             others.append((value, found))
+        elif issubclass(type(value), np.ndarray):
+            storage = _storage_under(value)
         if live := recorder.storages.get(storage):
             routes.setdefault(live, Route(found, False))
+            if found.key is not _BASE:  # or only the array that views it is in use
+                covered[live] += live.bytes if value is storage else value.nbytes
+    routes = {live: route._replace(covered=covered[live]) for live, route in routes.items()}
     seen: set[Node] = set()
     for starts in (carried, others):
         for each, found in _behind(recorder, deque(starts), seen):
             routes.setdefault(each, Route(found, True))
     return routes
+
+
+def _storage_under(array: Any) -> UntypedStorage | None:
+    while issubclass(type(array), np.ndarray):
+        array = array.base
+    return internals.storage_of(array) if issubclass(type(array), Tensor) else None
 
 
 def _behind(
@@ -137,7 +150,8 @@ def holders_of(
         is_latest = isinstance(live, LiveStorage) and live.run >= site.runs - 1
         if count >= _FEWEST_RUNS or (site.extends_itself and is_latest):
             inner = (each for each in reversed(way) if len(runs[id(each)]) >= _MOST_STEPS * count)
-            holders[live] = next(inner, None)
+            hooks = (each for each in way if is_hook_table(each) and len(each.value) >= count)
+            holders[live] = next(hooks, None) or _outside_tuples(next(inner, None))
     own_runs: defaultdict[int, set[int]] = defaultdict(set)
     for live, holder in holders.items():
         own_runs[id(holder)].add(live.run)
@@ -150,6 +164,18 @@ def holders_of(
         live: each.parent if each and each.parent and parents[id(each.parent)] > 2 else each
         for live, each in holders.items()
     }  # such as a dict with an average of each weight
+
+
+def is_hook_table(found: Found) -> bool:
+    return issubclass(type(found.value), dict) and str(found.key).endswith("hooks")
+
+
+def _outside_tuples(found: Found | None) -> Found | None:
+    """An LSTM's `(h, c)` is assigned as one, and to detach either alone would not help."""
+    if found and found.parent and type(found.parent.value) is tuple:
+        is_fixed = issubclass(type(found.value), (Tensor, tuple))
+        return _outside_tuples(found.parent) if is_fixed else found
+    return found
 
 
 def outer_holder(found: Found) -> Found:
@@ -194,6 +220,17 @@ def _way_to(found: Found) -> list[Found]:
 
 def root_of(found: Found) -> Any:
     return _way_to(found)[0].key
+
+
+def called_roots() -> dict[Root, object]:
+    """The variables of the libraries' functions that the user is calling, as in `fit(Model())`."""
+    return {
+        Root(name, frame.f_code): value
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_back and owner_of(frame.f_back.f_code.co_filename) is Owner.USER
+        if owner_of(frame.f_code.co_filename) is Owner.LIBRARY
+        for name, value in variables_of(frame).items()
+    }
 
 
 def library_roots() -> dict[Root, object]:
@@ -248,7 +285,7 @@ def _members(value: Any) -> Iterable[tuple[object, Any]]:
         ]
         return [*state_in(value), *parameters, *tables]
     if issubclass(kind, np.ndarray):
-        return [(_HIDDEN, value.base)]
+        return [(_BASE, value.base)]
     if kind is FunctionType:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         closure = [(Attribute(name), attributes(cell).get("cell_contents")) for name, cell in cells]

@@ -4,7 +4,8 @@
 2. A graph that grows is a leak at any size, also if it is dropped after a long loop.
 3. Other tensors are a leak if they grow to the end of their loop, by enough to matter. The limit
    is higher if the program reads them later, since it may be collecting its results.
-4. A container with a limit, and a state that each step reads in full, are no leak.
+4. A state that each step reads in full is no leak. Nor is a container with a limit, unless most of
+   its bytes are saved tensors.
 """
 
 from collections import Counter, defaultdict, deque
@@ -15,6 +16,7 @@ from statistics import median_low
 from types import FrameType
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -107,6 +109,8 @@ class _Suspect:
     kept_at: Place | None = None  # as seen under an earlier name
     cycle: Cycle | None = None
     limit: int | None = None
+    through: tuple[type, ...] = ()  # the types on the way to the example
+    is_mostly_direct: bool = False  # so `detach()` would free little
     look: int = 0  # the one at which it was seen
 
 
@@ -128,7 +132,10 @@ class LeakFinder(GrowthListener):
         rising = {site for site in recorder.sites.values() if site.rises.count >= FEWEST_RISES}
         if not any(site.bytes or site.nodes for site in rising):
             return
-        by_holder = self._by_holder(rising, routes_to(recorder, frames, self._libraries or {}))
+        libraries = self._libraries or {}
+        by_holder = self._by_holder(rising, routes_to(recorder, frames, libraries))
+        if None in by_holder and (called := holders.called_roots()):
+            by_holder = self._by_holder(rising, routes_to(recorder, frames, libraries | called))
         named = {site for each in self._suspects.values() if each.name for site in each.shares}
         if None in by_holder and not named.isdisjoint(by_holder[None].members):
             del by_holder[None]  # it has been handed to the caller, and keeps its name
@@ -193,12 +200,16 @@ class LeakFinder(GrowthListener):
         if held.view_bytes > nbytes / 2 and direct and not has_nodes:
             kind = LeakKind.VIEW
         name = name_of(held.holder)
-        if name.endswith("hooks"):
+        if holders.is_hook_table(held.holder):
             kind = LeakKind.HOOK
         kept = held.example.value
         live = self._recorder.record_for(kept) if isinstance(kept, Tensor) else None
         place = live.site.place if live else None
-        return _Suspect(name, kind, shares, name_of(held.example), place, limit=_limit(held.holder))
+        suspect = _Suspect(name, kind, shares, name_of(held.example), place)
+        suspect.limit = _limit(held.holder)
+        suspect.through = tuple(map(type, holders.objects_to(held.example)))
+        suspect.is_mostly_direct = direct > nbytes / 2
+        return suspect
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
         """After a `return`, a holder may go by another name. One that the user could type stays."""
@@ -249,7 +260,7 @@ class LeakFinder(GrowthListener):
 
     def _why_no_leak(self, suspect: _Suspect, leak: Leak, sites: list[Site]) -> str | None:
         """Rules 2 to 4."""
-        if suspect.limit:
+        if suspect.limit and (suspect.is_mostly_direct or leak.bytes_per_step < _FEWEST_BYTES):
             return f"it has a limit of {suspect.limit} items"
         if leak.nodes or suspect.cycle:
             is_growing = any(site.is_growing for site in sites)
@@ -381,21 +392,31 @@ _CYCLES = {
 def _advice(suspect: _Suspect, has_bytes: bool) -> tuple[str, str]:
     """The cause and the fix."""
     name = f"`{suspect.name}`"
+    if any(issubclass(each, BaseException) for each in suspect.through):
+        return (
+            f"{name} keeps exceptions, and each one's traceback keeps the variables of the "
+            "functions that it passed.",
+            "Keep `repr(error)`, or the text from `traceback.format_exc()`.",
+        )
     match suspect.kind:
         case LeakKind.CYCLE:
             return _CYCLES[suspect.cycle.kind if suspect.cycle else None]
         case LeakKind.GRAPH:
             what = "and every tensor that its nodes saved"
             what = what if has_bytes else "whose nodes stay even after backward has run"
-            return (
-                f"{name} keeps a tensor with a `grad_fn`, and so each step's graph, {what}.",
-                f"Keep `tensor.detach()`, or `tensor.item()` for a number. {_NO_GRAD}",
-            )
+            fix = f"Keep `tensor.detach()`, or `tensor.item()` for a number. {_NO_GRAD}"
+            if has_bytes and suspect.is_mostly_direct:
+                fix = (
+                    f"Keep fewer: clear {name} after its last use, or keep `tensor.item()` for a "
+                    "number. `detach()` alone would leave most of these bytes."
+                )
+            return f"{name} keeps a tensor with a `grad_fn`, and so each step's graph, {what}.", fix
         case LeakKind.VIEW:
+            copy = "array.copy()" if np.ndarray in suspect.through else "tensor.clone()"
             return (
                 f"{name} keeps tensors that cover a small part of their storage, as a slice does. "
                 "Each keeps the whole storage alive.",
-                "Keep `tensor.clone()`, or `tensor.item()` for a number.",
+                f"Keep `{copy}`, or `tensor.item()` for a number.",
             )
         case LeakKind.HOOK:
             return (

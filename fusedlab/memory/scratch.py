@@ -1,4 +1,4 @@
-"""What a CPU convolution's backward allocates for itself, from real runs on 2 and 4 samples."""
+"""What a CPU convolution's backward allocates for itself, from real runs on a few samples."""
 
 from functools import lru_cache
 from typing import Any
@@ -17,15 +17,17 @@ def convolution_scratch(arguments: tuple[Any, ...]) -> int:
     """For the arguments of `convolution_backward`. 0 where it cannot be tried."""
     gradient, input, weight, *options = arguments
     batch = max(len(input), 1)
-    needed = 4 * (gradient.nbytes + input.nbytes) // batch + weight.nbytes
+    # On one thread, PyTorch gives a 1x1 convolution another kernel from 16 samples on.
+    few = 16 if batch >= 16 and weight.size(-1) == 1 and torch.get_num_threads() == 1 else 2
+    needed = (few + 2) * (gradient.nbytes + input.nbytes) // batch + weight.nbytes
     if not input.is_cpu or needed > _MOST_BYTES or profiler.is_running():
         return 0
     layouts = tuple(_layout(each) for each in (gradient, input, weight))
     fixed = tuple(tuple(each) if isinstance(each, list) else each for each in options)
     if batch <= 2:
         return _tried(batch, layouts, fixed)
-    two, four = (_tried(samples, layouts, fixed) for samples in (2, 4))
-    return two + max(four - two, 0) * (batch - 2) // 2
+    first, second = (_tried(samples, layouts, fixed) for samples in (few, few + 2))
+    return first + max(second - first, 0) * (batch - few) // 2
 
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:

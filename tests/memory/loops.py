@@ -209,6 +209,25 @@ LEAKING = {
         t.start()
         t.join()
         """),
+    "graphs in a replay buffer": ("replay", "graph", """
+        replay = collections.deque(maxlen=100_000)
+        for i in range(12):
+            replay.append(net(batch()).max(1).values)
+        """),
+    "an LSTM's state": ("state", "graph", """
+        cell, state = nn.LSTMCell(64, 64), None
+        for i in range(12):
+            state = cell(batch(), state)
+        """),
+    "a hook with its own list": ("net[1]._forward_hooks", "hook", """
+        def features(x):
+            found = []
+            net[1].register_forward_hook(lambda m, i, o: found.append(o.detach()))
+            net(x)
+            return found[0]
+        for i in range(12):
+            features(batch())
+        """),
     "in-place write": (None, "cycle", """
         for i in range(12):
             y = net(batch())
@@ -267,6 +286,27 @@ HEALTHY = {
                 preds.append(m(batch()).softmax(1))
                 labels.append(torch.randint(10, (64,)))
         print((torch.cat(preds).argmax(1) == torch.cat(labels)).sum())
+        """,
+    "predictions in NumPy": """
+        m, whole, rows = nn.Sequential(net, nn.Linear(64, 10)), [], []
+        with torch.no_grad():
+            for i in range(12):
+                whole.append(m(batch()).numpy())
+                rows.extend(np.asarray(m(batch()).numpy()))
+        print(np.concatenate(whole).mean(), np.mean(rows))
+        """,
+    "every row of the predictions": """
+        m, rows = nn.Sequential(net, nn.Linear(64, 10)), []
+        with torch.no_grad():
+            for i in range(12):
+                rows.extend(m(batch()))
+        print(torch.stack(rows).mean())
+        """,
+    "the latest losses": """
+        latest = collections.deque(maxlen=100)
+        for i in range(12):
+            latest.append(net(batch()).sum())
+            fit(latest[-1], opt)
         """,
     "key cache": """
         k = torch.empty(8, 0, 64)

@@ -47,6 +47,49 @@ def test_growth_that_ends_or_is_needed_is_no_leak(name, run_script):
     assert run_script(HEALTHY[name]).leaks == []
 
 
+@pytest.mark.parametrize(
+    ("leaking", "advice", "fixed"),
+    [
+        ("kept.append(y.detach().numpy()[0])", "`array.copy()`", "kept[-1] = kept[-1].copy()"),
+        ("kept.append(y); fit(y.sum(), opt)", "clear `kept`", "kept.clear()"),
+        ("kept.append(error_with(y.exp()))", "`repr(error)`", "kept[-1] = repr(kept[-1])"),
+    ],
+)
+def test_the_fix_ends_the_leak(leaking, advice, fixed, run_script):
+    source = f"""
+        def error_with(hidden):
+            try:
+                raise ValueError
+            except ValueError as error:
+                return error
+        kept = []
+        for i in range(8):
+            y = net(batch())
+            {leaking}"""
+    (leak,) = run_script(source).leaks
+    assert advice in leak.fix
+    assert run_script(f"{source}; {fixed}").leaks == []
+
+
+def test_a_model_that_only_a_library_names(run_script, tmp_path, monkeypatch):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "a_trainer.py").write_text(
+        "def run(model):\n    for _ in range(12): model.step().backward(); model.opt.step()"
+    )
+    monkeypatch.syspath_prepend(library)
+    (leak,) = run_script("""
+        import a_trainer
+        class Model:
+            def __init__(self):
+                self.losses, self.opt = [], opt
+            def step(self):
+                self.losses.append(net(batch()).sum())
+                return self.losses[-1]
+        a_trainer.run(Model())
+        """).leaks
+    assert (leak.holder, leak.kind) == ("model.losses", "graph")
+
+
 def train(net, history, steps=10, device="cpu"):
     optimizer = torch.optim.Adam(net.parameters())
 

@@ -167,6 +167,29 @@ def test_a_meta_model_has_the_estimate_of_a_cpu_model():
     assert total("meta") == total("cpu")
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_meta_model_leaves_no_fake_tensor():
+    net = nn.Linear(8, 8, device="meta")
+    report = fusedlab.estimate(lambda: net(torch.ones(2, 8, device="meta")).sum().backward())
+    assert report.budget["weights"] == net.weight.nbytes + net.bias.nbytes
+    assert net.weight.grad is None
+
+
+def test_a_1x1_convolution_on_one_thread():
+    net, threads = nn.Conv2d(32, 4, 1), torch.get_num_threads()
+    x = torch.randn(32, 32, 16, 16, requires_grad=True)
+
+    def step():
+        torch.autograd.grad(net(x).square().sum(), [x, net.weight])
+
+    torch.set_num_threads(1)
+    try:
+        real, fake = (run(step).peak_bytes for run in (fusedlab.measure, fusedlab.estimate))
+    finally:
+        torch.set_num_threads(threads)
+    assert fake == pytest.approx(real, rel=0.05)
+
+
 def test_weights_may_be_loaded_on_several_threads():
     def load(count):
         return torch.ones(count, 2).view(-1).half().view(2, -1).clone()
