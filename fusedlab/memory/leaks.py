@@ -208,7 +208,7 @@ class LeakFinder(GrowthListener):
         suspect = _Suspect(name, kind, shares, name_of(held.example), place)
         suspect.limit = _limit(held.holder)
         suspect.through = tuple(map(type, holders.objects_to(held.example)))
-        suspect.is_mostly_direct = direct > nbytes / 2
+        suspect.is_mostly_direct = direct - held.view_bytes > nbytes / 2
         return suspect
 
     def _remember(self, key: object, suspect: _Suspect) -> None:
@@ -260,7 +260,8 @@ class LeakFinder(GrowthListener):
 
     def _why_no_leak(self, suspect: _Suspect, leak: Leak, sites: list[Site]) -> str | None:
         """Rules 2 to 4."""
-        if suspect.limit and (suspect.is_mostly_direct or leak.bytes_per_step < _FEWEST_BYTES):
+        is_mostly_saved = suspect.kind is LeakKind.GRAPH and not suspect.is_mostly_direct
+        if suspect.limit and not (is_mostly_saved and leak.bytes_per_step >= _FEWEST_BYTES):
             return f"it has a limit of {suspect.limit} items"
         if leak.nodes or suspect.cycle:
             is_growing = any(site.is_growing for site in sites)
