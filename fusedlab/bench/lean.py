@@ -190,7 +190,7 @@ def _columns(names: tuple[str, ...]) -> tuple[str, ...]:
 
 def _compare(case: ModelCase, ways: Mapping[str, Way], device: str, seconds: float) -> list[float]:
     step_of = partial(_step_of, case.build(device), case.batch(device))
-    steps = {name: step_of(way) for name, way in {"stock": _as_it_is, **ways}.items()}
+    steps = {"stock": step_of(_as_it_is)} | {name: step_of(way) for name, way in ways.items()}
     times = interleaved(steps, seconds=seconds, device=device)
     stock, *others = [(*_held_and_peak(step), times[name]) for name, step in steps.items()]
     shares = [mine / usual for other in others for mine, usual in zip(other, stock, strict=True)]

@@ -34,7 +34,7 @@ from fusedlab.memory.fake_cleanup import has_fake, keeping_generators, leaving_n
 from fusedlab.memory.fake_patches import run_as_on_cuda, training_code_runs
 from fusedlab.memory.reach import older_saves, within_reach
 from fusedlab.memory.recorder import MemoryRecorder
-from fusedlab.memory.scratch import convolution_scratch
+from fusedlab.memory.scratch import BACKWARD, FORWARD, convolution_scratch
 from fusedlab.memory.trace import Allocation, AllocationLog, MemoryTrace, RunningNode
 from fusedlab.observe import graph, internals
 from fusedlab.observe.calls import Call, Interceptor, watching
@@ -287,8 +287,10 @@ class _StorageCounter(TorchDispatchMode):
                 if storage is not None and storage not in inputs and storage not in self.alive:
                     self.alive[storage] = allocation = id(storage), storage.nbytes()
                     self._add(*allocation)
-        if func is torch.ops.aten.convolution_backward.default and not self._like_cuda:
-            scratch = convolution_scratch(args)
+        # Where a backward can follow, that one's scratch memory sets the peak.
+        is_tried = func is BACKWARD or (func is FORWARD and not torch.is_grad_enabled())
+        if is_tried and not self._like_cuda:
+            scratch = convolution_scratch(func, args, result)
             self._add(id(self), scratch)
             self._add(id(self), -scratch)
         return result

@@ -175,6 +175,14 @@ def test_a_meta_model_leaves_no_fake_tensor():
     assert net.weight.grad is None
 
 
+@pytest.mark.parametrize("batch", [1, 7, 40])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_a_convolution_in_inference(kind, batch):
+    net, x = kind(64, 3, 3), torch.randn(batch, 64, 32, 32)
+    real, fake = (run(torch.no_grad()(net), x) for run in (fusedlab.measure, fusedlab.estimate))
+    assert fake.peak_bytes == pytest.approx(real.peak_bytes, rel=0.05)
+
+
 def test_a_1x1_convolution_on_one_thread():
     net, threads = nn.Conv2d(32, 4, 1), torch.get_num_threads()
     x = torch.randn(32, 32, 16, 16, requires_grad=True)
