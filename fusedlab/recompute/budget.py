@@ -26,7 +26,7 @@ from fusedlab.observe import internals
 from fusedlab.observe.storages import StorageTable
 from fusedlab.recompute.costly import CostlyStep
 from fusedlab.recompute.planner import StorageState, has_to_raise
-from fusedlab.recompute.report import KeptBecause, ReportRow
+from fusedlab.recompute.report import KeptBecause
 from fusedlab.recompute.saved import (
     DeepRecomputation,
     Formula,
@@ -106,7 +106,8 @@ class _Stage(IntEnum):
 class _HeldStorage:
     nbytes: int
     stage: _Stage | None = _Stage.FIXED  # None once it is gone
-    is_reported: bool = False
+    is_saved: bool = False
+    storages: int = 1  # a snapshot is a second one on the same memory
 
 
 class _Entry(NamedTuple):
@@ -118,7 +119,7 @@ class _Entry(NamedTuple):
 class Budget:
     def __init__(self, nbytes: int) -> None:
         self._nbytes = nbytes
-        self._storages = StorageTable[_HeldStorage](lambda held: self._move(held, None))
+        self._storages = StorageTable[_HeldStorage](self._let_go)
         self._bytes = [0] * len(_Stage)
         self._largest_segment = 0
         self._in_use: list[tuple[weakref.ref[StorageState], _HeldStorage]] = []
@@ -128,14 +129,13 @@ class Budget:
             tuple[int, _Entry]
         ] = []  # another, by the segment that each would make
         self._order, self._saves = count(), 0
-        self.freed = weakref.WeakSet[ReportRow]()
 
     def hold(self, storage: UntypedStorage, is_saved: bool = False) -> _HeldStorage:
         """Count the storage for as long as it lives."""
         if (held := self._storages.get(storage)) is None:
             held = self._storages[storage] = _HeldStorage(storage.nbytes())
             self._bytes[_Stage.FIXED] += held.nbytes
-        held.is_reported |= is_saved
+        held.is_saved |= is_saved
         return held
 
     def add(self, state: StorageState, storage: UntypedStorage) -> None:
@@ -185,6 +185,11 @@ class Budget:
     def close(self) -> None:
         self._storages.clear()
 
+    def _let_go(self, held: _HeldStorage) -> None:
+        held.storages -= 1
+        if not held.storages:
+            self._move(held, None)
+
     def _move(self, held: _HeldStorage, stage: _Stage | None) -> None:
         if held.stage is not None:
             self._bytes[held.stage] -= held.nbytes
@@ -213,7 +218,7 @@ class Budget:
         if state.is_freed:
             _segment_of(state)
         elif (
-            (route := _BudgetRoute(state, self._is_reported)).would_wait
+            (route := _BudgetRoute(state, self._is_saved)).would_wait
             and may_wait
             and self._saves < state.plan.waits_until
         ):
@@ -246,36 +251,33 @@ class Budget:
                     return False
                 plan.snapshot = as_weight(snapshot) if plan.is_weight else snapshot
                 source.keeps_mark = True
+                if not plan.is_weight:
+                    held = self.hold(storage)
+                    if snapshot.untyped_storage() is not storage:
+                        self._storages[snapshot.untyped_storage()] = held
+                        held.storages += 1
         return True
 
     def _free(self, state: StorageState, route: "_BudgetRoute") -> None:
         segment = _merged(route.segments, state.row.nbytes, route.cost)
         self._largest_segment = max(self._largest_segment, segment.nbytes)
-        extra_bytes = sum(map(self._newly_reported, route.private))
+        for tensor in route.private:
+            self.hold(tensor.untyped_storage(), is_saved=True)
         for source in route.kept:
             plan_of(source).read_by.append(segment)
-            if not source.row.is_needed and not plan_of(source).is_weight:
-                holder = source.users.alive()[0].tensor if source.is_saved else source.plan.snapshot
-                extra_bytes += self._newly_reported(holder)
-                source.row.is_needed = source.is_saved
+            source.row.is_needed |= source.is_saved and source.is_released
         for source in (state, *route.unsaved):
             plan_of(source).segment = segment
         recomputation = DeepRecomputation(_formula(state), state.users)
         for saved in state.users.alive():
             saved.free(recomputation)
-        state.row.kept_because, state.row.extra_bytes = None, extra_bytes
+        state.row.kept_because = None
         plan_of(state).hand_over(recomputation)
         state.step, state.sources, state.parts = None, (), ()
-        self.freed.add(state.row)
 
-    def _is_reported(self, tensor: Tensor) -> bool:
+    def _is_saved(self, tensor: Tensor) -> bool:
         held = self._storages.get(tensor.untyped_storage())
-        return held is not None and held.is_reported
-
-    def _newly_reported(self, tensor: Tensor) -> int:
-        held = self.hold(tensor.untyped_storage())
-        nbytes, held.is_reported = 0 if held.is_reported else held.nbytes, True
-        return nbytes
+        return held is not None and held.is_saved
 
 
 class _BudgetRoute:

@@ -60,11 +60,10 @@ class BudgetTracker(Tracker):
         self._budget = Budget(self._nbytes)
         return rows
 
-    def _report_rows(self) -> list[ReportRow]:
-        # The parts of a join were counted as extra bytes, and have no row yet.
-        parts = [row for row in self._budget.freed if row not in self._rows]
-        correction = [ReportRow("lean", -row.nbytes, KeptBecause.EXTRA) for row in parts]
-        return [*super()._report_rows(), *parts, *correction]
+    def _is_weight(self, tensor: Tensor) -> bool:
+        """A fake weight's snapshot is a view of it."""
+        state = self._states.get(tensor.untyped_storage())
+        return stays_anyway(tensor) or (state is not None and plan_of(state).is_weight)
 
     def _held_bytes(self) -> int:
         rows = self._report_rows()
@@ -91,7 +90,7 @@ class BudgetTracker(Tracker):
                 super()._note_step(state, result, call, kind, writes)
             elif all(map(call.is_input, call.tensors)) and not internals.in_forward_mode():
                 self._note_costly(state, result, call, kind)
-        self._note_sources(state)
+        self._note_sources(state, call)
 
     def _adopt(self, call: TrackedCall, tensor: Tensor, result: Tensor) -> None:
         """Rule 2. A step copies a small vector instead."""
@@ -120,7 +119,7 @@ class BudgetTracker(Tracker):
         run, is_product = _state_of_nothing(), kind is OpKind.PRODUCT
         flops = product_flops(call.name, call.tensors, result) if is_product else 0
         describe_costly(call, run, result, flops, is_product)
-        self._note_sources(run)
+        self._note_sources(run, call)
         if not isinstance(run.step, CostlyStep):
             return
         private = [each.untyped_storage() for each in run.sources if isinstance(each, Tensor)]
@@ -139,14 +138,16 @@ class BudgetTracker(Tracker):
                 output.step, output.sources, plan_of(output).output = pick, [run], index
                 run.row.nbytes = max(run.row.nbytes, output.row.nbytes)
 
-    def _note_sources(self, state: StorageState) -> None:
+    def _note_sources(self, state: StorageState, call: TrackedCall) -> None:
         distance = 0
+        just_saved = [call.known.get(id(tensor)) for tensor, _ in call.saved]  # no users yet
         for source in state.sources:
             if isinstance(source, Tensor):
                 self._budget.hold(source.untyped_storage())
             else:
                 plan_of(source).reads += 1
-                distance = max(distance, 0 if source.users else source.plan.distance)
+                if not source.users and source not in just_saved:
+                    distance = max(distance, source.plan.distance)
         if distance < MAX_DISTANCE:
             plan_of(state).distance = distance + 1
         elif state.step and state.step.is_for_budget:

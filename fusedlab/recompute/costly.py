@@ -94,7 +94,7 @@ def describe_costly(
     """Give `run`, which stands for one run of the call, its step. Some calls cannot have one."""
     args, kwargs = call.args, call.kwargs
     if is_product and autocast_dtype(result.device.type) and any(map(_is_cached, call.tensors)):
-        if call.name == "einsum":  # on some devices it casts only further in
+        if call.name in ("einsum", "_grouped_mm"):  # they may cast only further in, or not at all
             return
         args = tuple(map(_as_cast, args))
         kwargs = dict(zip(kwargs, map(_as_cast, kwargs.values()), strict=True))

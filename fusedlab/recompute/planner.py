@@ -215,6 +215,8 @@ class _Route:
         self.needs.add(state)
         if state.is_freed:
             self._spend(state)
+            if not state.row.is_needed:  # a part, which the report does not list
+                self.extra_bytes += state.row.extra_bytes
         elif not state.row.is_needed:
             self.extra_bytes += state.row.nbytes
             self._own_share += state.row.nbytes // len(state.users)

@@ -1,6 +1,7 @@
 """What a node holds under `lean`, and how backward gets a freed tensor back."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -116,6 +117,21 @@ class Recomputation:
         for saved in self.users.alive():
             saved.ready = result if saved.output is None else result[saved.output]
         return result
+
+    def tensors_held(self, followed: set["Recomputation"]) -> Iterator[Tensor]:
+        """Its own, and those of the recomputations that it waits on and that are not followed yet."""
+        stack: list[Tensor | FreeableTensor | Formula | Recomputation | None] = [self.formula]
+        while stack:
+            each = stack.pop()
+            if isinstance(each, Formula):
+                stack += each.sources
+            elif isinstance(each, FreeableTensor):
+                stack.append(each.recomputation or each.tensor)
+            elif isinstance(each, Tensor):
+                yield each
+            elif each is not None and each not in followed:
+                followed.add(each)
+                stack.append(each.formula)
 
 
 class DeepRecomputation(Recomputation):

@@ -27,7 +27,7 @@ from fusedlab.recompute.internals import is_plain, may_be_in_checkpoint
 from fusedlab.recompute.planner import Planner, StorageState, is_negligible
 from fusedlab.recompute.report import KeptBecause, ReportRow
 from fusedlab.recompute.rules import ATTENTION, CHEAP, OpKind
-from fusedlab.recompute.saved import ForecastTensor, FreeableTensor, Users
+from fusedlab.recompute.saved import ForecastTensor, FreeableTensor
 
 _COPY_NODES = ("ToCopyBackward0", "CloneBackward0")
 # A matmul folds a strided argument by a reshape, which copies. Its nodes, last first:
@@ -69,8 +69,7 @@ class Tracker:
         self.hooks = saved_hooks.Hooks(self._pack, saved_hooks.unpack)
         self._states = StorageTable[StorageState]()
         self._planner = Planner()
-        self._rows = weakref.WeakSet[ReportRow]()
-        self._untracked = Users()  # they stay, and only the report needs them
+        self._saves = weakref.WeakKeyDictionary[FreeableTensor, None]()  # the nodes', in order
         self._largest = 0
 
     def can_track(self, tensors: list[Tensor]) -> bool:
@@ -157,14 +156,28 @@ class Tracker:
         self._planner = Planner()
         for state in self._states.values():
             state.stop_watching()
-        rows = self._report_rows()
-        for each in (self._states, self._rows, self._untracked):
-            each.clear()
+        rows = [] if self._is_forecast else self._report_rows()
+        self._states.clear()
+        self._saves.clear()
         self._largest = 0
         return rows
 
     def _report_rows(self) -> list[ReportRow]:
-        return [*self._rows, *_untracked_rows(self._untracked.alive())]
+        """What is held for a freed tensor can change after it is freed, so count that only now."""
+        saves = list(self._saves)
+        rows = {saved.row: saved.recomputation for saved in saves if saved.row}
+        counted = {_memory_of(saved.tensor) for saved in saves if saved.tensor is not None}
+        followed = set(filter(None, rows.values()))
+        for row, recomputation in rows.items():
+            row.extra_bytes = 0
+            for tensor in recomputation.tensors_held(followed) if recomputation else ():
+                if (memory := _memory_of(tensor)) not in counted and not self._is_weight(tensor):
+                    counted.add(memory)
+                    row.extra_bytes += tensor.untyped_storage().nbytes()
+        return [*rows, *_untracked_rows([saved for saved in saves if not saved.row])]
+
+    def _is_weight(self, tensor: Tensor) -> bool:
+        return stays_anyway(tensor)
 
     def _new_state(self, tensor: Tensor, maker: str) -> StorageState:
         """A call has just filled the tensor, and no one has had the chance to write to it."""
@@ -287,6 +300,7 @@ class Tracker:
     ) -> None:
         if id(tensor) not in call.known and not is_plain(tensor):
             return
+        self._saves[saved] = None
         storage = tensor.untyped_storage()
         state = self._states.get(storage)
         if state is None and storage not in call.storages:
@@ -295,13 +309,11 @@ class Tracker:
                 state = self._new_state(tensor, f"{call.name} (inside)")
                 state.step, state.sources = replace(made.step, inner=index), made.sources
         if state is None:
-            self._untracked.join(saved)
             return
         if state.dtype is not tensor.dtype:
             state.invalidate()
         if not state.row.is_needed:
             state.row.is_needed = True
-            self._rows.add(state.row)
             self._largest = max(self._largest, state.row.nbytes)
         self._add_user(state, saved)
 
@@ -362,6 +374,13 @@ def _argument_of(node: Any, call: TrackedCall) -> Tensor | None:
 
 def _before(node: Any) -> Any:
     return node.next_functions[0][0]
+
+
+def _memory_of(tensor: Tensor) -> int:
+    """The same for a tensor and its snapshot."""
+    if internals.has_values(tensor):
+        return internals.address_of(tensor)
+    return internals.identity(tensor.untyped_storage())
 
 
 def _untracked_rows(saves: list[FreeableTensor]) -> list[ReportRow]:

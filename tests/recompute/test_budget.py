@@ -88,7 +88,7 @@ def test_a_costly_call_is_recomputed_exactly(name, precision, x, device):
 
     def forward(model):
         with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
-            hidden = model(x).cumsum(-1).to(dtype).tanh()  # which no step leads to
+            hidden = model(x).logcumsumexp(-1).to(dtype).tanh()  # which no step leads to
             result = CALLS[name](hidden, model.weight).sin().sum()
             return result + (hidden.repeat(8, 1) @ model.weight).sin().sum()
 
