@@ -215,7 +215,7 @@ class _Route:
         self.needs.add(state)
         if state.is_freed:
             self._spend(state)
-            if not state.row.is_needed:  # a part, which the report does not list
+            if not state.row.is_needed:  # a part, which has no row of its own
                 self.extra_bytes += state.row.extra_bytes
         elif not state.row.is_needed:
             self.extra_bytes += state.row.nbytes

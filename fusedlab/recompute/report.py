@@ -29,7 +29,7 @@ class ReportRow:
     nbytes: int
     kept_because: KeptBecause | None  # None once it is freed
     is_needed: bool = False  # by a node or a recomputation, and not just kept in case
-    extra_bytes: int = 0  # held in its place
+    extra_bytes: int = 0  # held in its place. The planner forecasts it, and the report counts it.
 
     @property
     def freed_bytes(self) -> int:

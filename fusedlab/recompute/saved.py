@@ -21,7 +21,7 @@ class FreeableTensor(SavedTensor):
     recomputation: "Recomputation | None" = None
     view: View
     ready: Tensor | None = None  # recomputed already, for another user of the storage
-    row: ReportRow | None = None  # the report counts the storage for as long as this lives
+    row: ReportRow | None = None  # its storage's, if that is tracked
     inside: str | None = None  # the call that made the tensor for its own use
     output: int | None = None  # which one it wants, where a call is run again for several
 

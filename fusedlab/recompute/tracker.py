@@ -8,7 +8,6 @@
 """
 
 import weakref
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -165,16 +164,16 @@ class Tracker:
     def _report_rows(self) -> list[ReportRow]:
         """What is held for a freed tensor can change after it is freed, so count that only now."""
         saves = list(self._saves)
-        rows = {saved.row: saved.recomputation for saved in saves if saved.row}
-        counted = {_memory_of(saved.tensor) for saved in saves if saved.tensor is not None}
-        followed = set(filter(None, rows.values()))
-        for row, recomputation in rows.items():
+        held = {_memory_of(saved.tensor): saved for saved in saves if saved.tensor is not None}
+        freed = {each.row: each.recomputation for each in saves if each.row and each.recomputation}
+        counted, followed = set(held), set(freed.values())
+        for row, recomputation in freed.items():
             row.extra_bytes = 0
-            for tensor in recomputation.tensors_held(followed) if recomputation else ():
+            for tensor in recomputation.tensors_held(followed):
                 if (memory := _memory_of(tensor)) not in counted and not self._is_weight(tensor):
                     counted.add(memory)
                     row.extra_bytes += tensor.untyped_storage().nbytes()
-        return [*rows, *_untracked_rows([saved for saved in saves if not saved.row])]
+        return [*freed, *(saved.row or _untracked_row(saved) for saved in held.values())]
 
     def _is_weight(self, tensor: Tensor) -> bool:
         return stays_anyway(tensor)
@@ -383,15 +382,8 @@ def _memory_of(tensor: Tensor) -> int:
     return internals.identity(tensor.untyped_storage())
 
 
-def _untracked_rows(saves: list[FreeableTensor]) -> list[ReportRow]:
-    """One for each maker."""
-    makers = {saved.tensor.untyped_storage(): saved.inside for saved in saves}
-    sizes: Counter[str | None] = Counter()
-    for storage, maker in makers.items():
-        sizes[maker] += storage.nbytes()
-    return [
-        ReportRow(f"{maker} (inside)", size, KeptBecause.COSTLY)
-        if maker
-        else ReportRow("an input", size, KeptBecause.OUTSIDE)
-        for maker, size in sizes.items()
-    ]
+def _untracked_row(saved: FreeableTensor) -> ReportRow:
+    nbytes = saved.tensor.untyped_storage().nbytes()
+    if saved.inside:
+        return ReportRow(f"{saved.inside} (inside)", nbytes, KeptBecause.COSTLY)
+    return ReportRow("an input", nbytes, KeptBecause.OUTSIDE)
