@@ -239,24 +239,38 @@ class Budget:
     def _take_snapshots(self, state: StorageState, route: "_BudgetRoute") -> bool:
         """False if a source turns out to be written, and so the route has changed."""
         like = state.users.alive()[0].tensor
-        for source in route.kept:
-            plan = plan_of(source)
-            if plan.snapshot is None and source.is_in_use():
-                storage = source.storage()
-                assert storage is not None
-                source.check_for_writes(tensor := tensor_on(storage, source.dtype, like))
-                snapshot = snapshot_of(tensor) if internals.has_values(like) else tensor
-                if not source.is_valid or snapshot is None:
-                    source.invalidate()
-                    return False
-                plan.snapshot = as_weight(snapshot) if plan.is_weight else snapshot
-                source.keeps_mark = True
-                if not plan.is_weight:
-                    held = self.hold(storage)
-                    if snapshot.untyped_storage() is not storage:
-                        self._storages[snapshot.untyped_storage()] = held
-                        held.storages += 1
+        return all(
+            self.take_snapshot(source, like)
+            for source in route.kept
+            if plan_of(source).snapshot is None and source.is_in_use()
+        )
+
+    def take_snapshot(self, source: StorageState, like: Tensor) -> bool:
+        """It takes the place of an earlier one. False if the source turns out to be written."""
+        plan, storage = plan_of(source), source.storage()
+        assert storage is not None
+        source.check_for_writes(tensor := tensor_on(storage, source.dtype, like))
+        snapshot = snapshot_of(tensor) if internals.has_values(like) else tensor
+        if not source.is_valid or snapshot is None:
+            source.invalidate()
+            return False
+        plan.snapshot = as_weight(snapshot) if plan.is_weight else snapshot
+        source.keeps_mark = True
+        for reader in plan.snapshot_readers.alive():
+            reader.tensor = snapshot.detach()
+        if not plan.is_weight:
+            held = self.hold(storage)
+            if snapshot.untyped_storage() is not storage:
+                self._storages[snapshot.untyped_storage()] = held
+                held.storages += 1
         return True
+
+    def hold_apart(self, snapshot: UntypedStorage) -> None:
+        """It has got memory of its own."""
+        if held := self._storages.get(snapshot):
+            self._let_go(held)
+        self._storages[snapshot] = _HeldStorage(snapshot.nbytes())
+        self._bytes[_Stage.FIXED] += snapshot.nbytes()
 
     def _free(self, state: StorageState, route: "_BudgetRoute") -> None:
         segment = _merged(route.segments, state.row.nbytes, route.cost)

@@ -46,6 +46,13 @@ class BudgetTracker(Tracker):
 
     def end(self, call: TrackedCall, result: Any) -> None:
         super().end(call, result)
+        for state, tensor in call.unwatched:
+            # A kernel that took a writable pointer just to read has moved the original to a copy.
+            is_read = state.is_valid and state.plan and state.plan.snapshot_readers
+            if is_read and internals.address_of(state.plan.snapshot) != internals.address_of(
+                tensor
+            ):
+                self._budget.take_snapshot(state, tensor)
         for tensor, _ in call.saved:
             if is_plain(tensor) and not stays_anyway(tensor):
                 self._budget.hold(tensor.untyped_storage(), is_saved=True)
@@ -55,6 +62,8 @@ class BudgetTracker(Tracker):
     def finish(self) -> list[ReportRow]:
         self._planner.sweep()
         self._budget.finish(self._held_bytes)
+        for state in self._states.values():
+            _drop_needless_snapshot(state)
         rows = super().finish()
         self._budget.close()
         self._budget = Budget(self._nbytes)
@@ -74,7 +83,7 @@ class BudgetTracker(Tracker):
         if state.keeps_mark and state.is_valid:
             if (snapshot := plan_of(state).snapshot) is not None:
                 storages.stop_watching(copy := snapshot.untyped_storage())
-                self._budget.hold(copy)
+                self._budget.hold_apart(copy)
             state.keeps_mark = False
 
     def _note_step(
@@ -159,6 +168,15 @@ class BudgetTracker(Tracker):
             if isinstance(source, Tensor):
                 self._budget.hold(source.untyped_storage())
         self._budget.add(state, saved.tensor.untyped_storage())
+
+
+def _drop_needless_snapshot(state: StorageState) -> None:
+    """Once no write can reach the original, a second storage would only risk a copy in backward."""
+    plan = state.plan
+    if plan and plan.snapshot_readers and not state.is_in_use() and state.is_saved:
+        original = state.users.alive()[0].tensor
+        for reader in plan.snapshot_readers.alive():
+            reader.tensor, reader.version = original.detach(), internals.plain_version(original)
 
 
 def _state_of_nothing() -> StorageState:

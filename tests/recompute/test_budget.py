@@ -74,6 +74,8 @@ CALLS = {
     "scaled_dot_product_attention mask": lambda x, w: attention(
         x, attn_mask=~torch.ones(128, 128, dtype=torch.bool, device=x.device).triu(3)
     ),
+    "cumsum": lambda x, w: x.cumsum(0),
+    "embedding": lambda x, w: F.embedding(torch.arange(ROWS, device=x.device) % WIDTH, w),
     "mean": lambda x, w: x.view(2, -1, WIDTH).mean(0),
     "unfold": lambda x, w: F.unfold(image(x), 2, stride=2),
     "adaptive_avg_pool2d": lambda x, w: F.adaptive_avg_pool2d(image(x), 12),
@@ -159,6 +161,72 @@ def test_what_budget_0_meets_is_met(make, shape):
         report = assert_exact(model, lambda model: model(x).square().mean(), budget)
         assert report.meets_budget
         assert report.held == step(model, x, partial(fusedlab.lean, budget)).held
+
+
+def gathered(model, x):
+    """As in a graph net. Each part of the join is computed from a private copy of the nodes."""
+    edges = torch.arange(16 * len(x)) % len(x)
+    for layer in model:
+        x = x + (torch.cat([x[edges], x[edges.flip(0)]]) @ layer[0].weight).mean(0)
+    return x
+
+
+def with_shortcuts(model, x):
+    """On one thread, a 1x1 convolution asks for a writable pointer to its input."""
+    x = image(x)
+    for layer in model:
+        weight = layer[0].weight[..., None, None]
+        x = x.logcumsumexp(1)
+        x = F.conv2d(F.conv2d(x, weight).tanh(), weight).sin() + F.conv2d(x, weight)
+    return x
+
+
+def with_skips(model, x):
+    skips = [x := layer(x) for layer in model]
+    for layer in model:
+        x = torch.cat([x, skips.pop().sin()]).sin().view(2, -1, WIDTH).mean(0) @ layer[0].weight
+    return x
+
+
+@pytest.mark.parametrize("budget", [None, 0, 12 * LAYER_BYTES])
+@pytest.mark.parametrize("forward", [gathered, with_shortcuts, with_skips])
+def test_the_report_and_measure_count_what_is_alive(forward, budget, x):
+    model = mlp(6)
+
+    def run_forward():
+        with fusedlab.lean(budget) as report:
+            return forward(model, x.clone()).sum(), report
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _loss, report = run_forward()
+    events = profile.profiler.kineto_results.events()
+    alive = sum(event.nbytes() for event in events if event.name() == "[memory]")
+    assert report.held_bytes == pytest.approx(alive, rel=0.01)
+    measured = fusedlab.measure(lambda: run_forward()[0].backward())
+    assert measured.saved_bytes == pytest.approx(alive, rel=0.01)
+    assert_exact(model, lambda model: forward(model, x), budget)
+
+
+def test_a_kernel_that_asks_for_a_writable_pointer_leaves_no_second_copy(x):
+    assert "lean" not in assert_exact(mlp(6), lambda model: with_shortcuts(model, x), 0).held
+
+
+def test_a_long_run_of_calls_that_save_their_input_can_all_be_recomputed(x):
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(30)))
+    assert "not cheap to recompute" not in repr(step(model, x, least))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_grouped_experts_are_recomputed_exactly(autocast, x):
+    def forward(model):
+        hidden, ends = x, torch.tensor([100, ROWS], dtype=torch.int32)
+        with torch.autocast("cpu", enabled=autocast):
+            for weight in model:
+                hidden = F.grouped_mm(hidden, weight, offs=ends).sin()
+        return hidden
+
+    experts = nn.ParameterList(torch.randn(2, WIDTH, WIDTH) for _ in range(6))
+    assert "_grouped_mm" in assert_exact(experts, forward, budget=0).freed or autocast
 
 
 def test_a_budget_far_below_the_least_peak_does_not_raise_it(x):
