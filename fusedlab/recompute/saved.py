@@ -119,7 +119,7 @@ class Recomputation:
         return result
 
     def tensors_held(self, followed: set["Recomputation"]) -> Iterator[Tensor]:
-        """Its own, and those of the recomputations that it waits on and that are not followed yet."""
+        """Its own, and those of the recomputations that it waits on, but for the `followed`."""
         stack: list[Tensor | FreeableTensor | Formula | Recomputation | None] = [self.formula]
         while stack:
             each = stack.pop()
