@@ -46,6 +46,13 @@ class BudgetTracker(Tracker):
 
     def end(self, call: TrackedCall, result: Any) -> None:
         super().end(call, result)
+        for state, tensor in call.unwatched:
+            # A kernel that took a writable pointer just to read has moved the original to a copy.
+            is_read = state.is_valid and state.plan and state.plan.snapshot_readers
+            if is_read and internals.address_of(state.plan.snapshot) != internals.address_of(
+                tensor
+            ):
+                self._budget.take_snapshot(state, tensor)
         for tensor, _ in call.saved:
             if is_plain(tensor) and not stays_anyway(tensor):
                 self._budget.hold(tensor.untyped_storage(), is_saved=True)
@@ -55,16 +62,17 @@ class BudgetTracker(Tracker):
     def finish(self) -> list[ReportRow]:
         self._planner.sweep()
         self._budget.finish(self._held_bytes)
+        for state in self._states.values():
+            _drop_needless_snapshot(state)
         rows = super().finish()
         self._budget.close()
         self._budget = Budget(self._nbytes)
         return rows
 
-    def _report_rows(self) -> list[ReportRow]:
-        # The parts of a join were counted as extra bytes, and have no row yet.
-        parts = [row for row in self._budget.freed if row not in self._rows]
-        correction = [ReportRow("lean", -row.nbytes, KeptBecause.EXTRA) for row in parts]
-        return [*super()._report_rows(), *parts, *correction]
+    def _is_weight(self, tensor: Tensor) -> bool:
+        """A fake weight's snapshot is a view of it."""
+        state = self._states.get(tensor.untyped_storage())
+        return stays_anyway(tensor) or (state is not None and plan_of(state).is_weight)
 
     def _held_bytes(self) -> int:
         rows = self._report_rows()
@@ -75,7 +83,7 @@ class BudgetTracker(Tracker):
         if state.keeps_mark and state.is_valid:
             if (snapshot := plan_of(state).snapshot) is not None:
                 storages.stop_watching(copy := snapshot.untyped_storage())
-                self._budget.hold(copy)
+                self._budget.hold_apart(copy)
             state.keeps_mark = False
 
     def _note_step(
@@ -91,7 +99,7 @@ class BudgetTracker(Tracker):
                 super()._note_step(state, result, call, kind, writes)
             elif all(map(call.is_input, call.tensors)) and not internals.in_forward_mode():
                 self._note_costly(state, result, call, kind)
-        self._note_sources(state)
+        self._note_sources(state, call)
 
     def _adopt(self, call: TrackedCall, tensor: Tensor, result: Tensor) -> None:
         """Rule 2. A step copies a small vector instead."""
@@ -120,7 +128,7 @@ class BudgetTracker(Tracker):
         run, is_product = _state_of_nothing(), kind is OpKind.PRODUCT
         flops = product_flops(call.name, call.tensors, result) if is_product else 0
         describe_costly(call, run, result, flops, is_product)
-        self._note_sources(run)
+        self._note_sources(run, call)
         if not isinstance(run.step, CostlyStep):
             return
         private = [each.untyped_storage() for each in run.sources if isinstance(each, Tensor)]
@@ -139,14 +147,16 @@ class BudgetTracker(Tracker):
                 output.step, output.sources, plan_of(output).output = pick, [run], index
                 run.row.nbytes = max(run.row.nbytes, output.row.nbytes)
 
-    def _note_sources(self, state: StorageState) -> None:
+    def _note_sources(self, state: StorageState, call: TrackedCall) -> None:
         distance = 0
+        just_saved = [call.known.get(id(tensor)) for tensor, _ in call.saved]  # no users yet
         for source in state.sources:
             if isinstance(source, Tensor):
                 self._budget.hold(source.untyped_storage())
             else:
                 plan_of(source).reads += 1
-                distance = max(distance, 0 if source.users else source.plan.distance)
+                if not source.users and source not in just_saved:
+                    distance = max(distance, source.plan.distance)
         if distance < MAX_DISTANCE:
             plan_of(state).distance = distance + 1
         elif state.step and state.step.is_for_budget:
@@ -158,6 +168,15 @@ class BudgetTracker(Tracker):
             if isinstance(source, Tensor):
                 self._budget.hold(source.untyped_storage())
         self._budget.add(state, saved.tensor.untyped_storage())
+
+
+def _drop_needless_snapshot(state: StorageState) -> None:
+    """Once no write can reach the original, a second storage would only risk a copy in backward."""
+    plan = state.plan
+    if plan and plan.snapshot_readers and not state.is_in_use() and state.is_saved:
+        original = state.users.alive()[0].tensor
+        for reader in plan.snapshot_readers.alive():
+            reader.tensor, reader.version = original.detach(), internals.plain_version(original)
 
 
 def _state_of_nothing() -> StorageState:

@@ -1,6 +1,7 @@
 """What a node holds under `lean`, and how backward gets a freed tensor back."""
 
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -20,7 +21,7 @@ class FreeableTensor(SavedTensor):
     recomputation: "Recomputation | None" = None
     view: View
     ready: Tensor | None = None  # recomputed already, for another user of the storage
-    row: ReportRow | None = None  # the report counts the storage for as long as this lives
+    row: ReportRow | None = None  # its storage's, if that is tracked
     inside: str | None = None  # the call that made the tensor for its own use
     output: int | None = None  # which one it wants, where a call is run again for several
 
@@ -116,6 +117,21 @@ class Recomputation:
         for saved in self.users.alive():
             saved.ready = result if saved.output is None else result[saved.output]
         return result
+
+    def tensors_held(self, followed: set["Recomputation"]) -> Iterator[Tensor]:
+        """Its own, and those of the recomputations that it waits on, but for the `followed`."""
+        stack: list[Tensor | FreeableTensor | Formula | Recomputation | None] = [self.formula]
+        while stack:
+            each = stack.pop()
+            if isinstance(each, Formula):
+                stack += each.sources
+            elif isinstance(each, FreeableTensor):
+                stack.append(each.recomputation or each.tensor)
+            elif isinstance(each, Tensor):
+                yield each
+            elif each is not None and each not in followed:
+                followed.add(each)
+                stack.append(each.formula)
 
 
 class DeepRecomputation(Recomputation):
