@@ -56,7 +56,7 @@ _BUDGET_NAMES = {
     "conv_transpose1d conv_transpose2d conv_transpose3d scaled_dot_product_attention _grouped_mm",
     OpKind.OTHER: "sum mean var std amax amin logsumexp adaptive_avg_pool1d adaptive_avg_pool2d "
     "adaptive_avg_pool3d unfold fold grid_sample pixel_unshuffle tril triu __rdiv__ "
-    "cumsum embedding "
+    "embedding "
     "eq ne lt le gt ge __eq__ __invert__ __and__ __or__ logical_not bool double "
     "zeros ones full arange zeros_like ones_like full_like new_zeros new_ones new_full",
 }

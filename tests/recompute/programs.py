@@ -50,7 +50,7 @@ def attention(x, y, **options):
 COSTLY = [
     lambda w, x, y: F.linear(x.to(w["matrix"].dtype), w["matrix"], w["shift"]),
     lambda w, x, y: (x.to(w["matrix"].dtype).reshape(4, -1, WIDTH) @ w["matrix"]).flatten(0, 1),
-    lambda w, x, y: x.logcumsumexp(-1),
+    lambda w, x, y: x.cumsum(-1),
     lambda w, x, y: F.linear(x.float().reshape(4, -1, WIDTH).transpose(0, 1), w["matrix"]).flatten(
         0, 1
     ),

@@ -74,7 +74,6 @@ CALLS = {
     "scaled_dot_product_attention mask": lambda x, w: attention(
         x, attn_mask=~torch.ones(128, 128, dtype=torch.bool, device=x.device).triu(3)
     ),
-    "cumsum": lambda x, w: x.cumsum(0),
     "embedding": lambda x, w: F.embedding(torch.arange(ROWS, device=x.device) % WIDTH, w),
     "mean": lambda x, w: x.view(2, -1, WIDTH).mean(0),
     "unfold": lambda x, w: F.unfold(image(x), 2, stride=2),
@@ -90,7 +89,7 @@ def test_a_costly_call_is_recomputed_exactly(name, precision, x, device):
 
     def forward(model):
         with torch.autocast(device, torch.bfloat16, enabled=precision == "autocast"):
-            hidden = model(x).logcumsumexp(-1).to(dtype).tanh()  # which no step leads to
+            hidden = model(x).cumsum(-1).to(dtype).tanh()  # which no step leads to
             result = CALLS[name](hidden, model.weight).sin().sum()
             return result + (hidden.repeat(8, 1) @ model.weight).sin().sum()
 
@@ -176,7 +175,7 @@ def with_shortcuts(model, x):
     x = image(x)
     for layer in model:
         weight = layer[0].weight[..., None, None]
-        x = x.logcumsumexp(1)
+        x = x.cumsum(1)
         x = F.conv2d(F.conv2d(x, weight).tanh(), weight).sin() + F.conv2d(x, weight)
     return x
 
