@@ -49,6 +49,7 @@ class _Measured:
     norms: dict[Pair, float]  # each pair's largest gradient norm, from the fault on
     is_outdated: bool  # some gradient comes from weights as they were before a step
     agrees_for: int  # how many backward passes have the losses of the program as written
+    vanished: set[Pair] = field(default_factory=set)  # no gradient here, but in another run
     lost: set[Pair] = field(default_factory=set)
     gained: set[Pair] = field(default_factory=set)
 
@@ -56,19 +57,38 @@ class _Measured:
     def rank(self) -> tuple[int, ...]:
         """The sort key, lowest first (rule 3).
 
-        In order of weight, a repair is better if each loss term trains the same parameters as
-        before, if it changes that by other means than a detach, if no gradient comes from outdated
-        weights, if fewer gradients are lost or gained, and if its losses stay the same for longer.
+        In order of weight, a repair is better if it leaves fewer layers with no gradient, if each
+        loss term trains the same parameters as before, if it changes that by other means than a
+        detach, if fewer terms train nothing, if no gradient comes from outdated weights, if fewer
+        gradients are lost or gained, and if its losses stay the same for longer.
         """
         is_changed = bool(self.lost or self.gained) or self.training is None
         cuts_gradient = self.repair.action in _CUTS and is_changed
         changes = len(self.lost | self.gained)
-        return is_changed, cuts_gradient, self.is_outdated, changes, -self.agrees_for
+        layers, terms = len(self.untrained_layers), len(self.useless_terms)
+        return layers, is_changed, cuts_gradient, terms, self.is_outdated, changes, -self.agrees_for
 
     @property
     def is_faithful(self) -> bool:
         """Whether each term trains what it did before, from the present weights."""
-        return not any(self.rank[:3])
+        return not any(self.rank[:5])
+
+    @property
+    def actions(self) -> set[Action]:
+        return {self.repair.action, *self.repair.further_actions}
+
+    @property
+    def trained(self) -> set[Pair]:
+        return {pair for pair, norm in self.norms.items() if norm} - self.vanished
+
+    @property
+    def untrained_layers(self) -> set[str]:
+        """Layers, since a bias alone may rightly have no gradient."""
+        return {each.layer for _, each in self.vanished} - {each.layer for _, each in self.trained}
+
+    @property
+    def useless_terms(self) -> set[Term]:
+        return {term for term, _ in self.vanished} - {term for term, _ in self.trained}
 
     def trains_like(self, other: "_Measured") -> bool:
         if not (self.training and other.training) or self.norms.keys() != other.norms.keys():
@@ -129,11 +149,14 @@ class ChoiceSearch:
         for repair in repairs_for(finding, stale, made, self._cells) if finding and stale else ():
             if repair.series in ended or set(repair.edits) & set(made):
                 continue
-            repair = _both(done, repair)
+            alone, repair = repair, _both(done, repair)
             result = self._run([*self._patch, *repair.edits], **self._short)
             if result.passed:  # rule 1
                 ended |= {repair.series} - {None}
                 clean.append(self._measure(repair))
+                if done and self._run([*self._patch, *alone.edits], **self._short).passed:
+                    shorter = self._measure(alone)
+                    clean[-1] = shorter if shorter.trains_like(clean[-1]) else clean[-1]
             elif _is_further(result, stopped) or _is_mechanical(result):
                 further[repair] = result
         if rounds > 1 and not any(each.is_faithful for each in self._best_of(clean)):  # rule 4
@@ -185,7 +208,8 @@ class ChoiceSearch:
     def _compare(self, measured: _Measured) -> None:
         """Set which gradients the repair has `lost` and `gained`.
 
-        One that cancels to nearly zero is lost too, if another run shows that it need not.
+        One that cancels to nearly zero is lost too, unless it cancels in the program as written,
+        as that of a critic's last bias does under a Wasserstein loss.
         """
         if not (self._written and measured.training):
             return
@@ -196,18 +220,21 @@ class ChoiceSearch:
         large = {p: n for p, n in self._largest.items() if n > NEGLIGIBLE * of_term[p[0]]}
         cancelled = {p for p, norm in large.items() if after.get(p, 0) < NEGLIGIBLE * norm}
         absent = {pair for pair in before if pair not in after and self._largest[pair]}
-        measured.lost = absent | (cancelled & before.keys())
+        measured.vanished = absent | (cancelled & before.keys())
+        measured.lost = {p for p in measured.vanished if before[p] >= NEGLIGIBLE * self._largest[p]}
         measured.gained = {pair for pair, norm in after.items() if norm and pair not in before}
         if measured.repair.action in _CUTS:  # an old term that is detached stays in the loss
-            measured.lost |= _carried(self._written) - _carried(measured.training)
+            measured.lost |= (
+                _carried(self._written) - _carried(measured.training)
+            ) & measured.trained
 
     def _best_of(self, measured: list[_Measured]) -> list[_Measured]:
-        """Sort by rank. Drop a repair if one with the same action trains alike or changes less."""
+        """Sort by rank. Drop a repair if one of the same kind trains alike or changes less."""
         for each in measured:
             self._compare(each)
         kept: list[_Measured] = []
         for each in sorted(measured, key=lambda each: each.rank):
-            same = [other for other in kept if other.repair.action == each.repair.action]
+            same = [other for other in kept if other.actions == each.actions]
             is_worse = any((o.lost | o.gained) < (each.lost | each.gained) for o in same)
             if len(same) < _MOST_OF_A_KIND and not (is_worse or any(map(each.trains_like, same))):
                 kept.append(each)
@@ -220,18 +247,21 @@ class ChoiceSearch:
         every = {each.parameter for run in (training, written) for each in run.gradients}
         said = partial(_sentence, labels=training.labels | written.labels, every=every)
         # These still train in their own iteration, and only no longer in later ones.
-        idle = lost & _carried(written) & measured.norms.keys()
-        trained = {pair for pair, norm in measured.norms.items() if norm} - (lost - idle)
-        sentences = [said(trained, "train{s}") or "Nothing is trained"]
+        idle = lost & measured.trained
+        sentences = [said(measured.trained, "train{s}") or "Nothing is trained"]
         parts = [said(lost - idle, "no longer train{s}")]
         parts.append(said(idle, "add{s} to later losses without training"))
         if text := "; ".join(filter(None, parts)):
             sentences.append(f"Lost against the program as written: {text}")
         else:
             sentences.append("No gradient is lost against the program as written")
+        terms, layers = measured.useless_terms, measured.untrained_layers
+        if zero := {(t, p) for t, p in measured.vanished - lost if t in terms or p.layer in layers}:
+            sentences.append(f"As in that program, {said(zero, 'fail{s} to train')}")
         if measured.gained:
             sentences.append(f"New: {said(measured.gained, 'train{s}')}")
-        if measured.agrees_for < self._stale.passes and not measured.repair.moves_a_step:
+        is_reordered = measured.repair.moves_a_step or measured.repair.action is Action.ONE_BACKWARD
+        if measured.agrees_for < self._stale.passes and not is_reordered:
             sentences.append("It also changes the losses that came before the fault")
         is_written_outdated = any(each.is_outdated for each in written.gradients)
         if measured.is_outdated:
@@ -271,6 +301,7 @@ def _both(first: Repair | None, second: Repair) -> Repair:
         edits=(*first.edits, *second.edits),
         moves_a_step=first.moves_a_step or second.moves_a_step,
         series=second.series,
+        further_actions=(first.further_actions | {second.action}) - {first.action},
     )
 
 

@@ -68,6 +68,7 @@ class Repair:
     edits: tuple[Edit, ...]
     moves_a_step: bool = False
     series: object = None  # repairs that share it do more and more, so the first clean one ends it
+    further_actions: frozenset[Action] = frozenset()  # other kinds of repair that it includes
 
 
 def stale_graph_of(finding: Finding, trace: Trace, passes: int) -> StaleGraph | None:
@@ -408,6 +409,9 @@ class _Repairs:
         backward, earlier = self._backward, self._earlier
         if earlier is None or {backward.call[1], earlier.call[1]} != {"backward"}:
             return None
+        calls = backward.node.value, earlier.node.value
+        if any(c.args or any(k.arg == "gradient" for k in c.keywords) for c in calls):
+            return None  # a plain sum would drop the factor in `backward(-one)`
         loss, call = backward.code_of(backward.node.value.func.value), backward.node.value
         later = [each for each in backward.block if backward < each]
         if earlier == backward and (loop := backward.parent) and loop in backward.loops:
@@ -424,10 +428,7 @@ class _Repairs:
                 return None
             moved = [each for each in self._steps_between() if each.call[1] != "zero_grad"]
             texts = [each.text() for each in moved if each.text() not in map(Statement.text, later)]
-            first = earlier.code_of(earlier.node.value.func.value)
-            both = " + ".join(
-                each if each.isidentifier() else f"({each})" for each in (first, loss)
-            )
+            both = " + ".join(map(_summand, (earlier, backward)))
             edits = [earlier.removed(), backward.replacing(call, f"({both}).backward()")]
             edits += [backward.followed_by(texts)] if texts else []
             do = f"Add up the losses of {earlier} and {backward}, for one backward."
@@ -435,6 +436,12 @@ class _Repairs:
             return None
         removals = [each.removed() for each in moved]
         return _repair(Action.ONE_BACKWARD, do, *edits, *removals, moves_a_step=bool(moved))
+
+
+def _summand(backward: Statement) -> str:
+    loss = backward.node.value.func.value
+    code = backward.code_of(loss)
+    return code if is_path(loss) or isinstance(loss, ast.Call) else f"({code})"
 
 
 def _retain_graph(finding: Finding) -> list[Repair | None]:

@@ -8,6 +8,7 @@
 """
 
 import ast
+import re
 import textwrap
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -42,6 +43,10 @@ class Parameter(NamedTuple):
     @property
     def parts(self) -> list[str]:
         return [self.network, *filter(None, self.path.split("."))]
+
+    @property
+    def layer(self) -> str:
+        return ".".join(self.parts[:-1]) or self.network
 
 
 class Gradient(NamedTuple):
@@ -96,6 +101,7 @@ class TrainingObserver(Observer):
         self._leaves: dict[int, _Leaf] = {}
         self._names: dict[int, tuple[Tensor, Parameter]] = {}
         self._terms: dict[Place | None, Term] = {}
+        self._targets: dict[str, str] = {}  # what the first statement with each label assigns
         self._last_run: dict[Place | None, int] = {}
         self._unused: list[Gradient] = []
         self._depth, self._has_stepped, self._mark = 0, False, object()
@@ -170,6 +176,7 @@ class TrainingObserver(Observer):
             nodes = graph.behind(edge.node for edge in edges)
             keys = graph.leaves_among(node for node in nodes if node in wanted or not inputs)
             leaves = [self._leaves[key] for key in keys if key in self._leaves]
+            leaves = [each for each in leaves if each.tensor.requires_grad]  # not frozen since
             reads = (item for node in nodes for item in self._origin(node).read.items())
             outdated = {key for key, then in reads if then != self._leaves[key].checksum}
             found = _gradients(list(edges), [each.tensor for each in leaves], [*edges.values()])
@@ -189,7 +196,8 @@ class TrainingObserver(Observer):
             if (edge := waiting.pop()) in seen:
                 continue
             seen.add(edge)
-            node, term = edge.node, self._term(edge.node)
+            node = self._unscaled(edge.node)
+            term = self._term(node)
             while _op(node) in _SCALINGS and len(inner := _inputs(node)) == 1:
                 if _op(node) == "Div" and node.next_functions[0][0] is None:
                     break
@@ -199,6 +207,14 @@ class TrainingObserver(Observer):
                 waiting += _inputs(node)[::-1]
             else:
                 yield edge, (term, self._origin(node).backward <= last_run)
+
+    def _unscaled(self, node: Node) -> Node:
+        """The user's own loss, below the factor that a `GradScaler` or a package puts on it."""
+        place, inner = self._origin(node).place, _inputs(node)
+        if not (place and _op(node) in ("Mul", "Div") and len(inner) == 1):
+            return node
+        is_foreign = place.library or re.match(r"[\w.]+\.scale\(", self._term(node)[1])
+        return self._unscaled(inner[0].node) if is_foreign else node
 
     def _origin(self, node: Node) -> _Origin:
         return node.metadata.get(self._mark) or _Origin(None, 0, {})
@@ -215,8 +231,9 @@ class TrainingObserver(Observer):
             # The caller's line tells apart the losses that one function computes.
             at = 1 if place and len(codes) > 1 and codes[0][0] == "Return" else 0
             label = textwrap.shorten(codes[at][1], 60, placeholder=" ...") if codes else "the loss"
-            if label in self._training.labels.values() and codes[at][0].isidentifier():
-                label = f"{codes[at][0]} = {label}" if codes[at][0] != "Expr" else label
+            target = codes[at][0] if codes else "Expr"
+            if self._targets.setdefault(label, target) != target and target.isidentifier():
+                label = f"{target} = {label}" if target != "Expr" else label
             self._training.labels.setdefault(term, label)
         return self._terms[place]
 

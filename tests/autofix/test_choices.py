@@ -104,6 +104,37 @@ for noise in torch.randn(3, 5, 3):
 CACHED = MEMO.replace(
     "    if id(rows) not in memo:\n        memo[id(rows)] =", "    return"
 ).replace("def target", "@__import__('functools').cache\ndef target")
+# The gradient of the critic's last bias is zero, in the program as written too.
+WASSERSTEIN = GAN.replace(".sigmoid()", "")
+# As written, the two losses' gradients for the generator cancel.
+STEPS_LAST = """\
+generator, critic = mlp(3, 2), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(critic)
+for noise in torch.randn(3, 5, 3):
+    opt_g.zero_grad()
+    opt_d.zero_grad()
+    fake = generator(noise)
+    critic_loss = critic(fake).mean() - critic(y).mean()
+    critic_loss.backward()
+    critic.requires_grad_(False)
+    generator_loss = -critic(fake).mean()
+    generator_loss.backward()
+    critic.requires_grad_(True)
+    opt_g.step()
+    opt_d.step()
+"""
+# As written, `new - old` gives the policy no gradient. The author's repair loses one for `value`.
+CLIPLESS_PPO = """\
+policy, value = mlp(3, 2), mlp(3, 2)
+opt = sgd(policy, value)
+old = policy(x).log_softmax(1)
+advantage = y - value(x)
+for epoch in range(3):
+    gain = ((policy(x).log_softmax(1) - old).exp() * advantage).mean()
+    opt.zero_grad()
+    ((value(x) - y).square().mean() - gain).backward()
+    opt.step()
+"""
 TWO_FAULTS = programs.RNN.replace("RETAIN", "") + programs.TWO_STEPS
 MORE = {
     "a memo": (MEMO, "start afresh", MEMO.replace("id(rows) not in memo", "True")),
@@ -124,6 +155,11 @@ MORE = {
         REWARDS.replace("    for row", "    taken, rewards = [], []\n    for row"),
     ),
     "a GAN": (GAN, "detach earlier", GAN.replace("= critic(fake)", "= critic(fake.data)")),
+    "gradients that cancel as written": (
+        STEPS_LAST,
+        "detach earlier",
+        STEPS_LAST.replace("= critic(fake)", "= critic(fake.data)"),
+    ),
     "two stale graphs": (
         TWO_FAULTS,
         "detach",
@@ -156,6 +192,7 @@ def test_every_choice_runs_and_the_first_is_the_authors(name, tmp_path):
     assert [each.diff for each in choices] == list(map(diff_of, changes))
     first, *_ = [weights_after(change.new.text, tmp_path / "chosen.py") for (change,) in changes]
     assert choices[0].action == action
+    assert not any("could not be measured" in each.trains for each in choices)
     torch.testing.assert_close(first, weights_after(START + fixed, tmp_path / "fixed.py"))
 
 
@@ -193,6 +230,75 @@ opt_g.step()
         trains_nothing.append(all(map(torch.equal, weights, untrained)))
         assert choice.trains.startswith("Nothing is trained. Lost") == trains_nothing[-1]
     assert trains_nothing == [False, False, True]
+
+
+def test_a_gradient_that_is_zero_as_written_is_not_lost(tmp_path):
+    first = report_of(WASSERSTEIN, tmp_path).findings[0].choices[0]
+    assert first.action == "detach earlier"
+    assert "No gradient is lost" in first.trains
+
+
+def test_a_choice_names_a_term_that_trains_nothing_as_written(tmp_path):
+    choices = report_of(STEPS_LAST, tmp_path).findings[0].choices
+    kept = next(each for each in choices if each.action == "retain graph")
+    assert "`-critic(fake).mean()` fails to train `generator`" in kept.trains
+    assert "fails" not in choices[0].trains
+
+
+def test_the_first_choice_trains_a_policy_that_is_not_trained_as_written(tmp_path):
+    report = report_of(CLIPLESS_PPO, tmp_path)
+    start = CLIPLESS_PPO[: CLIPLESS_PPO.index("old =")]
+    fixed = CLIPLESS_PPO.replace("- old)", "- old.data)").replace("* advantage", "* advantage.data")
+    texts = [START + start, START + fixed, *(each.new.text for (each,) in report.patch.choices)]
+    untrained, authors, *chosen = [weights_after(text, tmp_path / "run.py") for text in texts]
+    assert not any(map(torch.allclose, chosen[0], untrained))
+    assert any(all(map(torch.equal, each, authors)) for each in chosen)
+
+
+def test_a_scaled_loss_is_named_by_its_own_code(tmp_path):
+    text = """\
+net, scaler = mlp(3, 2), torch.amp.GradScaler("cpu")
+out = net(x)
+loss = out.square().mean()
+scaler.scale(loss).backward()
+loss = out.abs().mean()
+scaler.scale(loss).backward()
+"""
+    trains = {each.action: each.trains for each in report_of(text, tmp_path).findings[0].choices}
+    assert trains["retain graph"].startswith("`out.square().mean()` and `out.abs().mean()` train")
+
+
+@pytest.mark.parametrize("factor", ["", "torch.tensor(-1.0)"])
+def test_one_backward_keeps_the_losses_as_they_are(tmp_path, factor):
+    text = f"out = mlp(3, 2)(x)\nout.mean().backward({factor})\nout.abs().mean().backward()\n"
+    choices = report_of(text, tmp_path).findings[0].choices
+    sums = [each for each in choices if each.action == "one backward"]
+    assert len(sums) == (0 if factor else 1)
+    assert not any("changes the losses" in each.trains for each in sums)
+
+
+def test_a_choice_has_no_edit_that_a_later_one_makes_needless(tmp_path):
+    text = """\
+class Model:
+    def judge(self, critic, fake):
+        critic(fake).square().mean().backward()
+    def forward(self, one, other):
+        self.one, self.other = generator(one), generator(other)
+    def step(self, *rows):
+        self.forward(*rows)
+        (self.one * self.other).mean().backward()
+        opt_g.step()
+        self.judge(first, self.one)
+        self.judge(second, self.other)
+        opt_d.step()
+generator, first, second = mlp(3, 2), mlp(2, 1), mlp(2, 1)
+opt_g, opt_d = sgd(generator), sgd(first, second)
+Model().step(x, -x)
+"""
+    report = report_of(text, tmp_path)
+    assert added_lines(report.patch.choosing(1)) == ["fake = fake.detach()"]
+    trains = report.findings[0].choices[0].trains
+    assert "trains `first`; `critic(fake).square().mean()` trains `second`" in trains
 
 
 def test_retain_graph_comes_before_create_graph(tmp_path):
