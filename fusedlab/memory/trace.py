@@ -62,6 +62,7 @@ class SeenStorage:
     is_trained: bool = False
     stays: bool = False  # as the `.grad` of a tensor that outlives the run
     is_older_save: bool = False  # a graph from before the run holds it
+    sharers: int = 1  # a copy-on-write clone is a second storage on the same memory
 
 
 @dataclass(slots=True, eq=False)
@@ -117,6 +118,7 @@ class MemoryTrace:
         self._clock = count()
         self._living = StorageTable[SeenStorage](on_free=self._note_free)
         self._fakes = StorageTable[SeenStorage]()
+        self._by_address: dict[int | None, weakref.ref[UntypedStorage]] = {}
         self._holders: dict[int, weakref.ref[Any]] = {}
 
     def tick(self) -> int:
@@ -129,8 +131,23 @@ class MemoryTrace:
         if (storage := internals.storage_of(tensor)) is None:
             return None
         if (seen := self._living.get(storage) or self._fakes.get(storage)) is None:
-            seen = self._add(storage, self._address(tensor), self.tick())
+            address = self._address(tensor)
+            if seen := self._seen_at(address, storage):
+                self._living[storage] = seen
+                seen.sharers += 1
+            else:
+                seen = self._add(storage, address, self.tick())
+            self._by_address[address] = weakref.ref(storage)
         return seen
+
+    def _seen_at(self, address: int | None, storage: UntypedStorage) -> SeenStorage | None:
+        """Another live storage on the same memory. One that was seen there may have moved."""
+        other = self._by_address[address]() if address and address in self._by_address else None
+        if other is None or (other.nbytes(), other.device) != (storage.nbytes(), storage.device):
+            return None
+        with internals.no_dispatch_modes(), internals.no_function_modes():
+            view = torch.empty(0, dtype=torch.uint8, device=other.device).set_(other)
+            return self._living.get(other) if real_address(view) == address else None
 
     def add_older(self, storage: UntypedStorage, is_saved: bool) -> None:
         """It is alive as the run starts, whether the run uses it or not."""
@@ -162,11 +179,13 @@ class MemoryTrace:
     def close(self) -> None:
         """A graph may outlive the run, and must not tick into a later one."""
         self.is_open = False
-        for table in (self._holders, self._living, self._fakes):
+        for table in (self._holders, self._living, self._fakes, self._by_address):
             table.clear()
 
     def _note_free(self, seen: SeenStorage) -> None:
-        seen.freed = self.tick()
+        seen.sharers -= 1
+        if not seen.sharers:
+            seen.freed = self.tick()
 
     @internals.never_compiled(nor_callees=True)
     @holds_interrupts

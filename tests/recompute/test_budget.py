@@ -132,6 +132,12 @@ def test_a_smaller_budget_holds_less_and_recomputes_more(x):
         assert tool(step, model, x, block).saved_bytes == pytest.approx(report.held_bytes, rel=0.1)
 
 
+def test_measure_counts_an_input_and_its_snapshot_once(x):
+    model, reports = mlp(8), []
+    measured = fusedlab.measure(lambda: reports.append(step(model, x, least)))
+    assert measured.saved_bytes == reports[0].held_bytes
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
