@@ -2,17 +2,19 @@
 
 1. Every run starts from the same seed. All that it prints, displays or plots goes into the panel.
 2. A result never stands under other settings than its own, nor does it outlast an error.
-3. The kernel reads a click only after the run before it. So a request that comes right after a
-   stop was made before the stop, and one right after a long run is the rest of a double click.
+3. The kernel reads a click only after the run before it. So a click counts by when it was made.
+   One from before a stop starts no run, nor does one from during a long run, as in a double click.
 """
 
 import base64
 import contextlib
 import inspect
+import math
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
 from numbers import Real
 from typing import Any
 
@@ -29,7 +31,8 @@ from fusedlab.observe.tracebacks import without_our_frames
 
 Function = Callable[..., Any]
 
-_QUEUED_SECONDS = 0.25  # rule 3: more than a waiting message takes, and less than a person does
+_QUEUED_SECONDS = 0.25  # rule 3: more than a message takes, and less than a person does
+_clock_offsets: dict[str, float] = {}
 
 
 @interrupt_safe
@@ -109,10 +112,10 @@ class Panel:
                     self._draw(fresh)
 
     def _redraw(self, _: object = None) -> None:
-        is_click, now = request().get("msg_type") == "comm_msg", time.monotonic()
-        if is_click and now < Panel._stopped_at + _QUEUED_SECONDS:
+        is_click, made = request().get("msg_type") == "comm_msg", _when_made()
+        if is_click and made < Panel._stopped_at + _QUEUED_SECONDS:
             self._say_interrupted()
-        elif not (is_click and self._is_long and now < self._ended_at + _QUEUED_SECONDS):
+        elif not (is_click and self._is_long and made < self._ended_at + _QUEUED_SECONDS):
             with contextlib.suppress(KeyboardInterrupt):  # the panel has said so
                 self._run_and_draw()
             self._ended_at = time.monotonic()
@@ -120,7 +123,6 @@ class Panel:
     def _say_interrupted(self) -> None:
         self._draw([Verdict("Interrupted, so there is no result. Press Run.", None)])
         self._screen.offer_run()
-        Panel._stopped_at = time.monotonic()
 
     def _run_and_draw(self) -> None:
         self._failure = None
@@ -129,6 +131,7 @@ class Panel:
                 self._draw(self._run(self._settings(), is_shown=True))
         except KeyboardInterrupt:
             self._say_interrupted()
+            Panel._stopped_at = time.monotonic()
             raise
         except Exception as error:  # Jupyter would hide it, and leave the last result standing
             self._failure = without_our_frames(error)
@@ -144,6 +147,17 @@ class Panel:
     def _mark_stale(self, _: object) -> None:
         self._screen.progress.value, self._ended_at = 0.0, -_QUEUED_SECONDS
         self._draw([Verdict("The settings have changed: press Run.", None)])
+
+
+def _when_made() -> float:
+    """When the browser sent the present request, by the kernel's clock."""
+    header, now = request(), time.monotonic()
+    if not isinstance(header.get("date"), datetime):
+        return now
+    sent, page = header["date"].timestamp(), header.get("session", "")
+    # The two clocks differ by about the least that any message of that page has seemed to take.
+    offset = _clock_offsets[page] = min(now - sent, _clock_offsets.get(page, math.inf))
+    return sent + offset
 
 
 @contextlib.contextmanager

@@ -72,9 +72,7 @@ class StoragePlan:
     read_by: list[Segment] = field(default_factory=list)  # while it is kept
     snapshot: Tensor | None = None
     snapshot_readers: Users = field(default_factory=Users)
-    readers: Users = field(
-        default_factory=Users
-    )  # for whom it is recomputed while no node saves it
+    readers: Users = field(default_factory=Users)  # that need it recomputed, if no node saves it
     output: int | None = None  # which of its one source's outputs it is
 
     def snapshots_on(self, storage: UntypedStorage | None) -> int:
@@ -125,9 +123,7 @@ class Budget:
         self._in_use: list[tuple[weakref.ref[StorageState], _HeldStorage]] = []
         self._credit = 0  # so that many tensors in use cost no more for each save than a few
         self._candidates: list[_Entry] = []  # a heap
-        self._too_large: list[
-            tuple[int, _Entry]
-        ] = []  # another, by the segment that each would make
+        self._too_large: list[tuple[int, _Entry]] = []  # a heap, by the segment that each makes
         self._order, self._saves = count(), 0
 
     def hold(self, storage: UntypedStorage, is_saved: bool = False) -> _HeldStorage:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusedlab.observe import internals, storages
+from fusedlab.observe.internals import address_of
 from fusedlab.recompute.budget import Budget, plan_of
 from fusedlab.recompute.costly import CostlyStep, describe_costly
 from fusedlab.recompute.describe import SMALL, TrackedCall
@@ -49,9 +50,7 @@ class BudgetTracker(Tracker):
         for state, tensor in call.unwatched:
             # A kernel that took a writable pointer just to read has moved the original to a copy.
             is_read = state.is_valid and state.plan and state.plan.snapshot_readers
-            if is_read and internals.address_of(state.plan.snapshot) != internals.address_of(
-                tensor
-            ):
+            if is_read and address_of(state.plan.snapshot) != address_of(tensor):
                 self._budget.take_snapshot(state, tensor)
         for tensor, _ in call.saved:
             if is_plain(tensor) and not stays_anyway(tensor):

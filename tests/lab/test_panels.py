@@ -4,6 +4,7 @@ import inspect
 import io
 import math
 import sys
+from datetime import UTC, datetime
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -290,8 +291,9 @@ def test_a_still_picture_has_a_limit(shown):
     assert 2000 < height < 3100
 
 
-def test_clicks_that_waited_behind_a_run_start_no_other(monkeypatch):
-    runs, clock = [], [100.0]
+@pytest.mark.parametrize("delay", [0, 5], ids=["idle kernel", "busy kernel"])
+def test_clicks_that_waited_behind_a_run_start_no_other(monkeypatch, delay):
+    runs, clock, header = [], [100.0], {"msg_type": "comm_msg", "session": f"page {delay}"}
 
     def slow():
         runs.append(len(runs))
@@ -300,12 +302,14 @@ def test_clicks_that_waited_behind_a_run_start_no_other(monkeypatch):
             raise KeyboardInterrupt
 
     first, second = lab.panel()(slow), lab.panel()(slow)
-    monkeypatch.setattr(panels, "request", lambda: {"msg_type": "comm_msg"})
+    monkeypatch.setattr(panels, "request", lambda: header)
     monkeypatch.setattr(panels, "time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(panels.Panel, "_stopped_at", 0)
     for clicks, count in (([first, first], 3), ([first, first, second], 4), ([second], 5)):
+        header["date"] = datetime.fromtimestamp(clock[0] + 1e9, UTC)  # the browser's own clock
         for panel in clicks:
             panel._screen.button.click()
+            clock[0] += delay
         assert len(runs) == count
         assert ("Interrupted" in second._screen.output.value) == (count == 4)
         clock[0] += 1
