@@ -1,7 +1,9 @@
 """What `explain` and `find_leaks` cost."""
 
+import time
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 
 import torch
 
@@ -44,17 +46,22 @@ def of_explain(device: str, seconds: float) -> SuiteResult:
 
 
 def of_find_leaks(device: str, seconds: float) -> SuiteResult:
-    def loop(step: Action) -> None:
+    def loop(step: Action, times: list[float]) -> None:
         for _ in range(STEPS):
+            start = time.perf_counter()
             step()
+            times.append(time.perf_counter() - start)
 
     rows = []
     for batch in (8, 32):
-        work = partial(loop, _resnet_step((16, 32, 64), 3, batch, device))
-        steps: dict[str, Action] = {"plain": work, "find_leaks": partial(find_leaks, work)}
-        plain, ours = interleaved(steps, seconds=seconds, device=device).values()
-        rows.append((f"{STEPS} ResNet-20-like steps, {batch}×3×32×32", ours * 1e3, ours / plain))
-    columns = ("work", "find_leaks ms", "find_leaks ÷ plain")
+        step = _resnet_step((16, 32, 64), 3, batch, device)
+        plain, ours = list[float](), list[float]()
+        loops = {"plain": partial(loop, step, plain), "ours": partial(find_leaks, loop, step, ours)}
+        whole = interleaved(loops, seconds=seconds, device=device)["ours"]
+        usual = median(ours)
+        work = f"ResNet-20-like step, {batch}×3×32×32"
+        rows.append((work, usual * 1e3, usual / median(plain), (whole - STEPS * usual) * 1e3))
+    columns = ("work", "find_leaks ms", "find_leaks ÷ plain", "ms more, once in a run")
     return SuiteResult("The cost of find_leaks", columns, tuple(rows))
 
 

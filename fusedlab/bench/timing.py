@@ -3,14 +3,14 @@
 1. Variants take turns within one run, so that a busy machine slows them alike.
 2. The order of the turns is shuffled, since whichever follows a heavy variant finds cold caches.
 3. A turn is several calls, so that a short step does not pay for another's cache misses.
-4. Each variant reports its median.
+4. Each variant reports its median, after each round is scaled to the machine's usual speed.
 """
 
 import random
-import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from statistics import geometric_mean, median
 from typing import Any
 
 import torch
@@ -38,14 +38,14 @@ def interleaved(
         name: max(1, round(TURN_SECONDS / min(turn(step, prepare, 2))))
         for name, step in steps.items()
     }
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    deadline = time.perf_counter() + seconds
-    rounds, order = 0, random.Random(0)
-    while rounds < MIN_ROUNDS or time.perf_counter() < deadline:
-        for name in order.sample(list(steps), len(steps)):
-            samples[name] += turn(steps[name], prepare, calls[name])
-        rounds += 1
-    return {name: statistics.median(times) for name, times in samples.items()}
+    rounds: list[dict[str, float]] = []
+    deadline, order = time.perf_counter() + seconds, random.Random(0)
+    while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
+        names = order.sample(list(steps), len(steps))
+        rounds.append({name: median(turn(steps[name], prepare, calls[name])) for name in names})
+    means = [geometric_mean(times.values()) for times in rounds]
+    pairs, usual = list(zip(rounds, means, strict=True)), median(means)
+    return {name: usual * median(times[name] / mean for times, mean in pairs) for name in steps}
 
 
 def time_layers(

@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import json
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -32,7 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
     print("; ".join(f"{key}: {value}" for key, value in about.items()), flush=True)
     tables = {}
     for name in arguments.suite:
-        table = SUITES[name](arguments.device, arguments.seconds)
+        # What an earlier suite has imported or compiled would slow each garbage collection.
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            table = process.submit(SUITES[name], arguments.device, arguments.seconds).result()
         print(f"\n{table.title}\n\n{text_table(table.columns, table.rows)}", flush=True)
         tables[name] = dataclasses.asdict(table)
     if arguments.json:

@@ -33,6 +33,17 @@ def test_each_variant_gets_its_own_median_and_preparing_is_off_the_clock(monkeyp
     assert times == pytest.approx({"quick": 0.002, "slow": 0.05})
 
 
+def test_a_machine_that_changes_speed_leaves_the_ratio_alone(monkeypatch):
+    clock, calls = [0.0], itertools.count(-6)  # six calls come before the first round
+
+    def taking(seconds):  # it is twice as slow from the middle of the third round on
+        return lambda: clock.__setitem__(0, clock[0] + seconds * (1 + (next(calls) >= 5)))
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: clock[0])
+    times = timing.interleaved({"one": taking(1), "other": taking(3)}, seconds=0)
+    assert times["other"] / times["one"] == pytest.approx(3)
+
+
 def test_no_variant_always_follows_the_same_one(monkeypatch):
     monkeypatch.setattr(timing, "TURN_SECONDS", 0)
     monkeypatch.setattr(timing, "MIN_ROUNDS", 40)

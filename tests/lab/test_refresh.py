@@ -34,6 +34,7 @@ def test_a_lesson_with_noisy_timings_is_left_as_it_was(tmp_path):
 from fusedlab import lab
 from tools import steady_timings
 steady_timings.MAX_RATIO = 0.5  # which no two times meet
+steady_timings.MAX_WAIT = 0
 
 @lab.panel()
 def clock():
