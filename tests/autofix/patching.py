@@ -10,6 +10,7 @@ import fusedlab
 from fusedlab.autofix.programs import Script
 from fusedlab.autofix.rerun import fork_server
 from fusedlab.autofix.search import find_patch
+from tests.forks import a_fork_can_run_backward
 
 START = """import torch
 from torch import nn
@@ -34,7 +35,7 @@ def printed_by(script):
 
 def report_for(script, steps=None):
     with fork_server() as server:
-        server.start(in_a_new_python=False)
+        server.start(in_a_new_python=not a_fork_can_run_backward())
         with server.backup.installed():
             report = fusedlab.explain(printed_by, script)
         report.patch = find_patch(report, partial(server.run, Script([str(script)])), steps, 0)

@@ -5,23 +5,24 @@ import subprocess
 import sys
 import tempfile
 import traceback
-import warnings
 
 import torch
 
 from fusedlab.cli import main
+from tests.forks import a_fork_can_run_backward, fork
 
 
 def command(folder, *arguments, afresh=False, name="explain"):
     """A fork saves importing torch. Only a new interpreter ends as Python does, with atexit."""
     words = [name, *map(str, arguments)]
-    if afresh:
+    if afresh or not a_fork_can_run_backward():
         line = [sys.executable, "-m", "fusedlab", *words]
-        return subprocess.run(line, cwd=folder, capture_output=True, encoding="utf-8")
+        text = {"encoding": "utf-8", "errors": "surrogateescape"}
+        done = subprocess.run(line, cwd=folder, capture_output=True)
+        done.stdout, done.stderr = done.stdout.decode(**text), done.stderr.decode(**text)
+        return done
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        with warnings.catch_warnings(action="ignore"):
-            child = os.fork()
-        if child == 0:
+        if (child := fork()) == 0:
             _run(folder, words, out, err)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         out.seek(0), err.seek(0)
