@@ -10,6 +10,7 @@ import torch
 
 from fusedlab.autofix import isolate, search
 from tests.autofix.patching import START, added_lines, patch_for, printed_by
+from tests.forks import a_fork_can_run_backward
 
 FAULT = "w = torch.randn(3, requires_grad=True)\ny = w.exp()\ny += 1\ny.sum().backward()\n"
 LOOP = """w = torch.randn(3, requires_grad=True)
@@ -128,6 +129,8 @@ pathlib.Path("runs/kept.txt").write_text("new")
 def system(request, monkeypatch):
     """What the kernel allows. The fork server inherits these patches."""
     if request.param != "namespaces":
+        if not a_fork_can_run_backward():
+            pytest.skip("a new Python would not inherit the patches")
         monkeypatch.setattr(isolate, "_enter_namespaces", lambda folder: False)
     if request.param == "only Python":
         monkeypatch.setattr(isolate, "_lock_files", lambda free: None)

@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -91,6 +92,7 @@ def test_a_module_runs_as_with_python_m(tmp_path, monkeypatch, home):
     package = tmp_path / home / "trainer"
     package.mkdir(parents=True)
     monkeypatch.setattr(sys, "path", ["", str(tmp_path / "site-packages"), *sys.path])
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=os.pathsep)
     (package / "__init__.py").touch()
     (package / "steps.py").write_text(STEP)
     (package / "__main__.py").write_text(
