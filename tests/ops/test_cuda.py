@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -38,7 +39,10 @@ def test_kernels_compile_to_16_byte_loads_and_stores(compiled):
 
 
 @needs_triton
-def test_no_layout_costs_half_as_many_instructions_again(compiled):
+def test_no_layout_costs_half_as_many_instructions_again(compiled, request):
+    if version("triton").startswith("3.7."):
+        reason = "Triton 3.7 shortens the contiguous backward by a third, and the others by less"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     contiguous = compiled["layouts"]["contiguous"]
     for case, kernels in compiled["layouts"].items():
         for name in DIRECTIONS:
