@@ -56,7 +56,8 @@ def of_find_leaks(device: str, seconds: float) -> SuiteResult:
     for batch in (8, 32):
         step = _resnet_step((16, 32, 64), 3, batch, device)
         plain, ours = list[float](), list[float]()
-        loops = {"plain": partial(loop, step, plain), "ours": partial(find_leaks, loop, step, ours)}
+        loops: dict[str, Action] = {"plain": partial(loop, step, plain)}
+        loops["ours"] = partial(find_leaks, loop, step, ours)
         whole = interleaved(loops, seconds=seconds, device=device)["ours"]
         usual = median(ours)
         work = f"ResNet-20-like step, {batch}×3×32×32"
